@@ -1,0 +1,86 @@
+"""Frozen scikit-learn trees as tensors, with shrunken node means for many draws at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from sklearn.tree import DecisionTreeRegressor
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Trees:
+    """All nodes of several trees in breadth-first order: a depth is a slice, and siblings are adjacent."""
+
+    feature: Tensor
+    threshold: Tensor
+    left: Tensor
+    """The left child. A leaf is its own, and its threshold is infinite."""
+    levels: list[int]
+    """Where each depth starts, and where the last one ends."""
+
+    @classmethod
+    def freeze(cls, fitted: Sequence[DecisionTreeRegressor], device: torch.device) -> Trees:
+        trees = [estimator.tree_ for estimator in fitted]
+        sizes = np.array([tree.node_count for tree in trees])
+        roots = np.cumsum(sizes) - sizes
+        children = np.concatenate([np.c_[tree.children_left, tree.children_right] for tree in trees])
+        splits = children[:, 0] >= 0
+        children += np.repeat(roots, sizes)[:, None]
+        depths = [roots]
+        while splits[depths[-1]].any():
+            depths.append(children[depths[-1][splits[depths[-1]]]].ravel())
+        order = np.concatenate(depths)
+        renumbered = np.argsort(order)
+        columns = (
+            np.where(splits, np.concatenate([tree.feature for tree in trees]), 0),
+            np.where(splits, np.concatenate([tree.threshold for tree in trees]), np.inf),
+            renumbered[np.where(splits, children[:, 0], np.arange(len(order)))],
+        )
+        feature, threshold, left = (torch.as_tensor(column[order], device=device) for column in columns)
+        return cls(feature, threshold, left, [0, *np.cumsum([len(depth) for depth in depths]).tolist()])
+
+    def leaves(self, inputs: Tensor) -> Tensor:
+        """(state, tree) node numbers."""
+        nodes = torch.arange(self.levels[1], device=inputs.device).expand(len(inputs), -1)
+        for _ in self.levels[2:]:
+            nodes = self.left.take(nodes) + (
+                inputs.gather(1, self.feature.take(nodes)) > self.threshold.take(nodes)
+            )
+        return nodes
+
+
+class Hierarchy:
+    """Passes up and down the trees, for values shaped (node, ...)."""
+
+    def __init__(self, trees: Trees) -> None:
+        spans = [slice(*span) for span in pairwise(trees.levels)]
+        self.n_nodes = trees.levels[-1]
+        self.roots = spans[0]
+        self.steps = [
+            (above.start + trees.threshold[above].isfinite().nonzero().squeeze(1), below)
+            for above, below in pairwise(spans)
+        ]
+
+    def add_up(self, sums: Tensor) -> Tensor:
+        """Fill the inner nodes from their leaves, in place."""
+        for parents, children in reversed(self.steps):
+            sums.index_copy_(0, parents, sums[children][0::2] + sums[children][1::2])
+        return sums
+
+    def pass_down(self, own: Tensor, inherited: Tensor) -> Tensor:
+        """value = own + inherited × the parent's value, in place of `own`."""
+        for parents, children in self.steps:
+            pairs = own[children].unflatten(0, (-1, 2))
+            pairs.addcmul_(inherited[children].unflatten(0, (-1, 2)), own.index_select(0, parents)[:, None])
+        return own
+
+    def tree_of_node(self, device: torch.device) -> Tensor:
+        tree = torch.arange(self.n_nodes, device=device)
+        for parents, children in self.steps:
+            tree[children] = tree[parents].repeat_interleave(2)
+        return tree

@@ -1,0 +1,166 @@
+"""The contract between the fitting loop and a function class."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Design:
+    """The rows of a nested regression: y = g_0(x, a) + g_k(x, a) for a row of group k >= 1.
+
+    Component 0 is the shared function and covers every row; component k covers group k.
+    Rows come sorted by group, then action, so that each (group, action) cell is a slice.
+    """
+
+    inputs: Tensor
+    """(row, input), float64, centred and scaled."""
+    actions: Tensor
+    """(row,) action codes."""
+    counts: NDArray[np.int64]
+    """(group, action) rows in each cell; a cell may be empty."""
+    weights: Tensor
+    """(row,) how much each row counts; 1 for a logged row."""
+    clusters: NDArray[np.int64]
+    """(row,) rows with the same id are dependent, and are resampled together."""
+    perturbation: Tensor
+    """(draw, row) centred unit noise, equal within a cluster and held for the whole fit."""
+    twicing: Tensor
+    """(draw,) the multiple of the mean fit's residuals that each draw adds to its targets.
+
+    1 undoes the bias of shrinkage to first order, so a spread around 1 carries that bias into the draws.
+    """
+    shared: bool = True
+    """False when the targets are what a frozen shared function left over: then g_0 = 0."""
+    bounds: tuple[float, float] | None = None
+    """The range that the targets are known to lie in."""
+
+    @property
+    def n_draws(self) -> int:
+        return self.perturbation.shape[0]
+
+    @property
+    def n_components(self) -> int:
+        return self.counts.shape[0]
+
+    @property
+    def n_actions(self) -> int:
+        return self.counts.shape[1]
+
+    @property
+    def components(self) -> range:
+        """The components to fit."""
+        return range(0 if self.shared else 1, self.n_components)
+
+    def rows(self, component: int) -> slice:
+        """The rows that a component applies to."""
+        return slice(0, len(self.inputs)) if component == 0 else self.group_rows(component)
+
+    def group_rows(self, group: int) -> slice:
+        return slice(int(self.counts[:group].sum()), int(self.counts[: group + 1].sum()))
+
+    def tensor(self, values: object) -> Tensor:
+        """Numbers as a tensor with the dtype and device of the inputs."""
+        return torch.as_tensor(values, dtype=self.inputs.dtype, device=self.inputs.device)
+
+    def subsample(self, size: int, rng: np.random.Generator) -> tuple[Design, Tensor]:
+        """About `size` rows, taken from the largest cells last, and their positions."""
+        counts = self.counts.ravel()
+        cap = size
+        while cap > 1 and np.minimum(counts, cap).sum() > size:
+            cap = cap * 9 // 10
+        kept = np.minimum(counts, cap)
+        starts = np.cumsum(counts) - counts
+        rows = np.concatenate(
+            [start + rng.permutation(n)[:k] for start, n, k in zip(starts, counts, kept, strict=True)]
+        )
+        index = torch.as_tensor(rows, device=self.inputs.device)
+        smaller = replace(
+            self,
+            inputs=self.inputs[index],
+            actions=self.actions[index],
+            counts=kept.reshape(self.counts.shape),
+            weights=self.weights[index],
+            clusters=self.clusters[rows],
+            perturbation=self.perturbation[:, index],
+        )
+        return smaller, index
+
+
+class Parameter(NamedTuple):
+    """Draws of one named parameter, shaped (chain, draw, *axes), with a label for each position."""
+
+    draws: NDArray[np.float64]
+    axes: Mapping[str, Sequence[object]]
+
+
+class Approximator(BaseEstimator, ABC):
+    """A Bayesian nested regression whose draws can each be refitted to their own targets.
+
+    The constructor only stores settings. The loop calls `prepare` once, `tune` a few times and
+    `refit` at every iteration. Whatever makes a draw random is drawn in `prepare` or `tune` and
+    then held: noise that is redrawn at each refit averages away over the iterations.
+    """
+
+    default_draws: ClassVar[int] = 128
+    tunings: ClassVar[int] = 3
+    """How many times the loop calls `tune`, at most."""
+    method: ClassVar[str] = "posterior draws"
+    """How the draws are made; printed beside every interval."""
+
+    @abstractmethod
+    def prepare(self, design: Design, rng: np.random.Generator) -> None:
+        """Start afresh on these rows. `rng` is the only source of randomness allowed."""
+
+    def tune(self, targets: Tensor, final: bool) -> None:
+        """Learn what all draws share (scales, features) from the (row,) mean targets."""
+
+    @abstractmethod
+    def refit(self, targets: Tensor) -> None:
+        """Fit draw d to row d of the (draw, row) targets.
+
+        A warm-started solver may take one step only, provided that repeated calls converge.
+        """
+
+    @abstractmethod
+    def predict(self, inputs: Tensor, component: int) -> Tensor:
+        """One component at the (state, input) inputs, as (draw, state, action)."""
+
+    def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
+        """`predict` for fixed inputs, valid until the next `tune`. Override it to cache features."""
+        return lambda: self.predict(inputs, component)
+
+    @abstractmethod
+    def get_state(self) -> dict[str, Tensor]:
+        """Everything that `predict` needs beyond the settings."""
+
+    @abstractmethod
+    def set_state(self, state: dict[str, Tensor]) -> None:
+        """Take over a state from `get_state`, possibly on another device."""
+
+    def parameters(
+        self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
+    ) -> dict[str, dict[str, Parameter]]:
+        """Interpretable parameters by ArviZ group, under the given labels. Most classes have none."""
+        return {}
+
+
+def require_counts(**settings: object) -> None:
+    """Refuse any setting that is not a whole number of at least 1."""
+    for name, value in settings.items():
+        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

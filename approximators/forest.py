@@ -1,0 +1,259 @@
+"""Nested random forests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import sklearn
+import torch
+from sklearn.tree import DecisionTreeRegressor
+from torch import Tensor
+from torch.nn.functional import embedding_bag, one_hot
+
+from ._blocks import from_blocks, to_blocks
+from ._regression import location_and_scale
+from ._trees import Hierarchy, Trees
+from .base import Approximator, Design, require_counts
+
+_BLOCKS = 4
+_SHRINKAGES = 2.0 ** np.arange(-2, 18, 1.5)
+_UNDERSMOOTHING = 0.5
+"""The shrinkage that predicts best leaves too much bias for an interval."""
+_SETTLING_SWEEPS = 3
+_TERMS = ("state", "action")
+
+
+def _by_block(nodes: Tensor) -> Tensor:
+    """(state, tree) as one bag of trees for each block and state."""
+    return nodes.unflatten(1, (_BLOCKS, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+
+
+class _Term:
+    """One forest on one component's rows: a value for each leaf, or for each leaf and action.
+
+    Per-draw quantities are (block, row, draw in block), in float32. A node's value is
+    (its sum + shrinkage × its parent's value) / (its weight + shrinkage), and a root's parent is 0.
+    """
+
+    def __init__(self, design: Design, component: int, by_action: bool) -> None:
+        self.rows = design.rows(component)
+        self.inputs = design.inputs[self.rows]
+        self.weights = design.weights[self.rows].float()
+        self.n_arms = design.n_actions if by_action else 1
+        self.arms = design.actions[self.rows] * by_action
+        self.free_level = component == 0 and not by_action
+        _, self.clusters = np.unique(design.clusters[self.rows], return_inverse=True)
+        # The normal perturbation, mapped to the exponential weights of the Bayesian bootstrap.
+        bootstrap = -torch.special.log_ndtr(-design.perturbation[:, self.rows]).float()
+        self.bootstrap = to_blocks(bootstrap * self.weights, _BLOCKS).mT.contiguous()
+        self.fitted = torch.zeros_like(self.bootstrap)
+        # Twicing enters the sums unweighted; bootstrapped, its residuals would count as noise twice.
+        self.extra: Tensor | float = 0.0
+
+    def grow(self, targets: Tensor, forest: RandomForest, rng: np.random.Generator) -> None:
+        """Choose splits on half of the clusters, and leave the other rows to fill the leaves."""
+        arms = one_hot(self.arms, self.n_arms).float()
+        outputs = (targets[:, None] * arms / arms.mean(0).clamp_min(1e-9).sqrt()).double().cpu().numpy()
+        inputs, weights = self.inputs.float().cpu().numpy(), self.weights.double().cpu().numpy()
+        n_trees, n_clusters = _BLOCKS * forest.trees_per_draw, self.clusters.max() + 1
+        share = min(0.5, forest.max_samples / len(inputs))
+        splitting = np.stack([rng.permutation(n_clusters) < int(share * n_clusters) for _ in range(n_trees)])
+        splitting = splitting[:, self.clusters]
+        random_state = np.random.RandomState(rng.integers(2**32))
+        fitted = []
+        with sklearn.config_context(skip_parameter_validation=True):
+            for chosen in splitting:
+                rows = np.flatnonzero(chosen) if chosen.any() else np.array([0])
+                tree = DecisionTreeRegressor(
+                    min_samples_leaf=forest.min_samples_leaf * self.n_arms,
+                    max_features=forest.max_features,
+                    random_state=random_state,
+                )
+                fitted.append(tree.fit(inputs[rows], outputs[rows], weights[rows], check_input=False))
+        self.trees = Trees.freeze(fitted, targets.device)
+        self.hierarchy = Hierarchy(self.trees)
+        self._index(torch.as_tensor(splitting.T, device=targets.device))
+        shrinkage = self._choose_shrinkage(targets, rng)
+        tree = self.hierarchy.tree_of_node(targets.device)
+        self.shrinkage = self._per_node(shrinkage[tree // forest.trees_per_draw][:, None, None])
+        self.inverse_weight = 1 / (self._sums(self.bootstrap) + self.shrinkage)
+        self.inherited = self.shrinkage * self.inverse_weight
+
+    def _index(self, splitting: Tensor) -> None:
+        self.splitting = splitting
+        self.cells = self.trees.leaves(self.inputs) * self.n_arms + self.arms[:, None]
+        self.bags = _by_block(self.cells)
+        row, tree = (~splitting).nonzero().unbind(1)
+        cell, order = self.cells[row, tree].sort(stable=True)
+        self.members = (tree // (splitting.shape[1] // _BLOCKS) * len(splitting) + row)[order]
+        every_cell = torch.arange(self.hierarchy.n_nodes * self.n_arms, device=cell.device)
+        self.offsets = torch.searchsorted(cell, every_cell)
+
+    def _per_node(self, shrinkage: Tensor) -> Tensor:
+        shrinkage = shrinkage.expand(self.hierarchy.n_nodes, -1, -1).clone()
+        if self.free_level:
+            shrinkage[self.hierarchy.roots] = 1e-6
+        return shrinkage
+
+    def _sums(self, values: Tensor) -> Tensor:
+        """(node, arm, draw in block) sums over the rows that fill each tree."""
+        sums = embedding_bag(self.members, values.flatten(0, 1), self.offsets, mode="sum")
+        return self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
+
+    def _choose_shrinkage(self, targets: Tensor, rng: np.random.Generator) -> Tensor:
+        """For each block, the best on its own bootstrap of the rows that did not fill the leaves."""
+        grid = targets.new_tensor(_SHRINKAGES)
+        moments = torch.stack([self.weights * targets, self.weights], dim=1)
+        sums, sizes = self._sums(moments.repeat(_BLOCKS, 1, 1)).split(1, dim=2)
+        shrinkage = self._per_node(grid[None, None])
+        values = self.hierarchy.pass_down(sums / (sizes + shrinkage), shrinkage / (sizes + shrinkage))
+        votes = self.splitting.float()
+        share = votes / votes.sum(1, keepdim=True).clamp_min(1)
+        held_out = embedding_bag(self.cells, values.flatten(0, 1), mode="sum", per_sample_weights=share)
+        bootstrap = targets.new_tensor(
+            rng.exponential(size=(_BLOCKS, self.clusters.max() + 1))[:, self.clusters]
+        )
+        losses = (bootstrap * self.weights).double() @ (targets[:, None] - held_out).square().double()
+        return grid[losses.argmin(1)] * _UNDERSMOOTHING
+
+    def fill(self, targets: Tensor) -> None:
+        own = self._sums((targets * self.bootstrap).add_(self.extra)).mul_(self.inverse_weight)
+        self.values = self.hierarchy.pass_down(own, self.inherited)
+        self.fitted = _average(self.bags, self.values.flatten(0, 1)).view_as(targets)
+
+
+def _average(bags: Tensor, values: Tensor) -> Tensor:
+    return embedding_bag(bags, values, mode="sum").div_(bags.shape[1])
+
+
+class RandomForest(Approximator):
+    """Honest scikit-learn forests for g_s and each g_k, joined by backfitting.
+
+    Each component has one forest for what all actions share and one for how they differ. Leaves
+    shrink towards their ancestors, and those towards zero, by an amount chosen on held-out rows.
+    A draw is a Bayesian bootstrap of the rows over a subset of the trees, not a posterior draw
+    under a prior on functions: beyond the data its intervals stay as they are at the edge.
+
+    Args:
+        trees_per_draw: Trees that one draw averages; each forest has four times as many.
+        min_samples_leaf: Fewest splitting rows in a leaf, per action where leaves tell actions apart.
+        max_features: Share of the inputs tried at each split.
+        max_samples: Most rows that one tree's splits are chosen on.
+    """
+
+    method = "Bayesian bootstrap over subsets of trees"
+
+    def __init__(
+        self,
+        trees_per_draw: int = 16,
+        *,
+        min_samples_leaf: int = 5,
+        max_features: float = 1.0,
+        max_samples: int = 4096,
+    ) -> None:
+        self.trees_per_draw = trees_per_draw
+        self.min_samples_leaf = min_samples_leaf
+        self.max_features = max_features
+        self.max_samples = max_samples
+
+    def prepare(self, design: Design, rng: np.random.Generator) -> None:
+        require_counts(
+            trees_per_draw=self.trees_per_draw,
+            min_samples_leaf=self.min_samples_leaf,
+            max_samples=self.max_samples,
+        )
+        if not isinstance(self.max_features, float) or not 0 < self.max_features <= 1:
+            raise ValueError(f"max_features must be a float in (0, 1], not {self.max_features!r}.")
+        self._design, self._rng = design, rng
+        self._terms = {
+            f"{name}_{component}": _Term(design, component, name == "action")
+            for name in _TERMS
+            for component in design.components
+        }
+        self._trees: dict[str, Trees] = {}
+        self._state = {"draws": torch.tensor(design.n_draws, device=design.inputs.device)}
+        self._n_draws = design.n_draws
+
+    def _residuals(self, targets: Tensor) -> Tensor:
+        standard = ((targets - self._state["centre"]) / self._state["unit"]).float()
+        residuals = to_blocks(standard, _BLOCKS).mT.contiguous()
+        for term in self._terms.values():
+            residuals[:, term.rows] -= term.fitted
+        return residuals
+
+    def _sweep(self, targets: Tensor, regrow: bool = False) -> None:
+        residuals = self._residuals(targets)
+        for name, term in self._terms.items():
+            partial = residuals[:, term.rows] + term.fitted
+            if regrow:
+                term.grow(partial.mean((0, 2)), self, self._rng)
+                self._trees[name] = term.trees
+            term.fill(partial)
+            residuals[:, term.rows] = partial - term.fitted
+            self._state[f"{name}_values"] = term.values
+
+    def tune(self, targets: Tensor, final: bool) -> None:
+        self._state["centre"], self._state["unit"] = location_and_scale(self._design, targets)
+        for term in self._terms.values():
+            term.extra = 0.0
+        for_all_draws = targets.expand(self._n_draws, -1)
+        # New splits should chase what the other forests cannot explain, not how far the targets moved.
+        for _ in range(_SETTLING_SWEEPS if self._trees else 0):
+            self._sweep(for_all_draws)
+        self._sweep(for_all_draws, regrow=True)
+        for _ in range(_SETTLING_SWEEPS):
+            self._sweep(for_all_draws)
+        residuals = self._residuals(for_all_draws).mean((0, 2)) * self._design.weights.float()
+        twicing = to_blocks(self._design.twicing.float(), _BLOCKS)[:, None] * residuals[:, None]
+        for term in self._terms.values():
+            term.extra = twicing[:, term.rows]
+
+    def refit(self, targets: Tensor) -> None:
+        self._sweep(targets)
+
+    def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
+        names = [f"{name}_{component}" for name in _TERMS]
+        bags = [_by_block(self._trees[name].leaves(inputs)) for name in names]
+
+        def predict() -> Tensor:
+            values = [self._state[f"{name}_values"] for name in names]
+            by_state, by_action = (
+                _average(bag, value.flatten(1)).view(_BLOCKS, len(inputs), *value.shape[1:])
+                for bag, value in zip(bags, values, strict=True)
+            )
+            total = by_action.add_(by_state).permute(0, 3, 2, 1)
+            total = total.to(inputs.dtype, memory_format=torch.contiguous_format).mul_(self._state["unit"])
+            if component == 0:
+                total += self._state["centre"]
+            return from_blocks(total, self._n_draws).transpose(1, 2)
+
+        return predict
+
+    def predict(self, inputs: Tensor, component: int) -> Tensor:
+        return self.bind(inputs, component)()
+
+    def get_state(self) -> dict[str, Tensor]:
+        state = dict(self._state)
+        for name, trees in self._trees.items():
+            state |= {
+                f"{name}_feature": trees.feature,
+                f"{name}_threshold": trees.threshold,
+                f"{name}_left": trees.left,
+                f"{name}_levels": trees.left.new_tensor(trees.levels),
+            }
+        return state
+
+    def set_state(self, state: dict[str, Tensor]) -> None:
+        self._state = dict(state)
+        self._n_draws = int(state["draws"])
+        names = [key.removesuffix("_levels") for key in state if key.endswith("_levels")]
+        self._trees = {
+            name: Trees(
+                state[f"{name}_feature"],
+                state[f"{name}_threshold"],
+                state[f"{name}_left"],
+                state[f"{name}_levels"].tolist(),
+            )
+            for name in names
+        }

@@ -1,0 +1,189 @@
+"""A nested Gaussian process."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import gpytorch
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._blocks import per_draw
+from ._regression import (
+    TERMS,
+    DrawSolver,
+    Evidence,
+    Regression,
+    Scales,
+    evaluate,
+    location_and_scale,
+    taken,
+    with_intercept,
+)
+from ._scales import BLOCKS, ScaleModel
+from .base import Approximator, Design, require_choice, require_counts
+
+_SMOOTHNESS = {"matern32": 1.5, "matern52": 2.5, "rbf": math.inf}
+_SEARCH_ROWS = 2048
+_CANDIDATES = 1024
+_FREQUENCIES = 128
+_JITTER = 1e-9
+_RANK_TOLERANCE = 1e-6
+"""Mean prior variance, as a share of the whole, that the inducing points may leave out."""
+_SLOPE_TERMS = [TERMS.index("state"), TERMS.index("state:action")]
+
+
+class GaussianProcess(Approximator):
+    """A GPyTorch kernel k_s + 1[z = z′ = k]·k_k, with one lengthscale per input.
+
+    Lengthscales and amplitudes are learned by marginal likelihood. Draws are pathwise: a function
+    from the prior, plus a correction through the inducing points.
+
+    Args:
+        kernel: "matern52", "matern32" or "rbf".
+        inducing_points: The most states that the posterior is built on. With no more distinct
+            states than this the process is exact; beyond, a pivoted Cholesky picks them.
+        robust: Take the noise from the residuals, instead of assuming that it is Gaussian.
+    """
+
+    method = "Gaussian process posterior"
+
+    def __init__(self, kernel: str = "matern52", *, inducing_points: int = 128, robust: bool = True) -> None:
+        self.kernel = kernel
+        self.inducing_points = inducing_points
+        self.robust = robust
+
+    def _make_kernel(self, lengthscale: Tensor) -> None:
+        positive = gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
+        options = {"ard_num_dims": lengthscale.shape[1], "lengthscale_constraint": positive}
+        if self.kernel == "rbf":
+            kernel = gpytorch.kernels.RBFKernel(**options)
+        else:
+            kernel = gpytorch.kernels.MaternKernel(_SMOOTHNESS[self.kernel], **options)
+        self._kernel = kernel.to(lengthscale)
+        self._kernel.raw_lengthscale.data = lengthscale.log()
+
+    def prepare(self, design: Design, rng: np.random.Generator) -> None:
+        require_choice("kernel", self.kernel, tuple(_SMOOTHNESS))
+        require_counts(inducing_points=self.inducing_points)
+        self._design, self._rng = design, rng
+        n_inputs = design.inputs.shape[1]
+        # Distances grow with the root of the dimension, and so must a plausible lengthscale.
+        typical = 2 * math.sqrt(n_inputs)
+        self._make_kernel(design.tensor(np.full((1, n_inputs), typical)))
+        self._log_lengthscale_prior = gpytorch.priors.NormalPrior(
+            design.tensor(math.log(typical)), design.tensor(1.5)
+        )
+        self._search, self._search_rows = design.subsample(_SEARCH_ROWS, rng)
+        distinct = design.inputs.unique(dim=0)
+        order = rng.permutation(len(distinct))[: max(_CANDIDATES, self.inducing_points)]
+        self._candidates = distinct[torch.as_tensor(order, device=distinct.device)]
+        self._mode = ScaleModel(design).start()
+
+        frequencies = rng.standard_normal((n_inputs, _FREQUENCIES))
+        if self.kernel != "rbf":
+            freedom = 2 * _SMOOTHNESS[self.kernel]
+            frequencies /= np.sqrt(rng.chisquare(freedom, _FREQUENCIES) / freedom)
+        self._state = {"frequencies": design.tensor(frequencies)}
+        self._choose_inducing_points()
+
+    def _choose_inducing_points(self) -> None:
+        points = self._candidates
+        if len(points) > self.inducing_points:
+            factor, pivots = gpytorch.pivoted_cholesky(
+                self._kernel.forward(points, points),
+                self.inducing_points,
+                _RANK_TOLERANCE * len(points),
+                return_pivots=True,
+            )
+            points = points[pivots[: factor.shape[1]]]
+        self._state["inducing"] = points
+
+    def _whiten(self, at_inducing: Tensor) -> Tensor:
+        points = self._state["inducing"]
+        jitter = _JITTER * torch.eye(len(points), dtype=points.dtype, device=points.device)
+        root = torch.linalg.cholesky(self._kernel.forward(points, points) + jitter)
+        return torch.linalg.solve_triangular(root, at_inducing, upper=False)
+
+    def _features(self, inputs: Tensor) -> Tensor:
+        return with_intercept(self._whiten(self._kernel.forward(self._state["inducing"], inputs)).T)
+
+    def _regression(self, design: Design) -> Regression:
+        features = self._features(design.inputs)
+        return Regression(design, [features[design.rows(c)] for c in range(design.n_components)])
+
+    def _fourier(self, inputs: Tensor) -> Tensor:
+        angles = (inputs / self._kernel.lengthscale) @ self._state["frequencies"]
+        return torch.cat([angles.cos(), angles.sin()], dim=1) / math.sqrt(_FREQUENCIES)
+
+    def _remainder(self, inputs: Tensor, features: Tensor, component: int) -> Tensor:
+        """The part of each prior draw that the inducing points do not determine; it grows away from them."""
+        leftover = self._fourier(inputs) - features[:, 1:] @ self._whiten(
+            self._fourier(self._state["inducing"])
+        )
+        # It lies in the highest frequencies, where a finite sample is thin: restore its exact variance.
+        variance = (1 - features[:, 1:].square().sum(1, keepdim=True)).clamp_min(0)
+        leftover *= (variance / (leftover.square().sum(1, keepdim=True) + _JITTER)).sqrt()
+        return evaluate(leftover, self._state["fourier_weights"][component])
+
+    def _log_bound(self, scales: Scales, targets: Tensor) -> Tensor:
+        """Titsias's bound on the marginal likelihood, plus the lengthscales' prior."""
+        design = self._search
+        regression = self._regression(design)
+        missed = design.weights * (1 - regression.features[0][:, 1:].square().sum(1))
+        term_share = design.tensor([1, 1 - 1 / design.n_actions])
+        variance = scales.prior[0][:, _SLOPE_TERMS].square() @ term_share
+        variance = torch.cat([variance[:1], variance[0] + variance[1:]])
+        by_group = torch.stack([missed[design.group_rows(g)].sum() for g in range(design.n_components)])
+        penalty = 0.5 * (by_group * variance / scales.noise[0] ** 2).sum()
+        prior = self._log_lengthscale_prior.log_prob(self._kernel.raw_lengthscale).sum()
+        return Evidence(regression, targets)(scales) - penalty + prior
+
+    def tune(self, targets: Tensor, final: bool) -> None:
+        design, model = self._design, ScaleModel(self._design)
+        centre, unit = location_and_scale(design, targets)
+        standard = (targets - centre) / unit
+        self._mode = ScaleModel(self._search).mode(
+            lambda scales: self._log_bound(scales, standard[self._search_rows]),
+            self._mode,
+            also=[self._kernel.raw_lengthscale],
+            steps=16,
+        )
+        self._choose_inducing_points()
+        regression = self._regression(design)
+        evidence = Evidence(regression, standard)
+        mode = model.mode(evidence, self._mode) if final else self._mode
+        scales = model.scales(model.sample(evidence, mode, BLOCKS if final else 1, self._rng), unit)
+
+        amplitude = per_draw(scales.prior, design.n_draws)[:, :, _SLOPE_TERMS].transpose(0, 1)
+        amplitude = amplitude[:, :, [0] + [1] * (design.n_actions - 1), None]
+        weights = design.tensor(self._rng.standard_normal((*amplitude.shape[:3], 2 * _FREQUENCIES)))
+        self._state["fourier_weights"] = regression.action_basis @ (amplitude * weights)
+        self._state["prior"], self._state["noise"] = scales
+        remainder = torch.zeros_like(design.perturbation)
+        for component in design.components:
+            rows = design.rows(component)
+            values = self._remainder(design.inputs[rows], regression.features[component], component)
+            remainder[:, rows] += taken(values, design.actions[rows])
+        self._solver = DrawSolver(regression, scales, targets, self._rng, self.robust, remainder)
+
+    def refit(self, targets: Tensor) -> None:
+        self._state["coefficients"] = torch.stack(self._solver.solve(targets))
+
+    def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
+        features = self._features(inputs)
+        remainder = self._remainder(inputs, features, component)
+        return lambda: evaluate(features, self._state["coefficients"][component]).add_(remainder)
+
+    def predict(self, inputs: Tensor, component: int) -> Tensor:
+        with torch.no_grad():
+            return self.bind(inputs, component)()
+
+    def get_state(self) -> dict[str, Tensor]:
+        return {**self._state, "lengthscale": self._kernel.lengthscale.detach()}
+
+    def set_state(self, state: dict[str, Tensor]) -> None:
+        self._state = dict(state)
+        self._make_kernel(self._state.pop("lengthscale"))

@@ -1,0 +1,160 @@
+"""A hierarchical linear model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import clone
+from torch import Tensor
+
+from ._regression import TERMS, DrawSolver, Evidence, Regression, evaluate, location_and_scale, with_intercept
+from ._scales import BLOCKS, ScaleModel
+from .base import Approximator, Design, Parameter, require_choice, require_counts
+
+_BASIS_ROWS = 2048
+
+
+class HierarchicalLinear(Approximator):
+    """A Pyro mixed model: shared coefficients, plus group intercepts and slopes with learned scales.
+
+    Args:
+        basis: A scikit-learn transformer of the scaled state, such as `SplineTransformer()`.
+        interactions: Whether slopes differ by action. Without, one action is best in every state.
+        exchangeable: One noise level and one set of scales for all groups, as in a classical mixed
+            model. Use it for many small groups; by default each group learns its own.
+        inference: How the scales are sampled: "fast" (around their mode) or "nuts".
+        chains: NUTS chains.
+        samples: NUTS samples per chain, after as many warm-up steps.
+        robust: Take the noise from the residuals, instead of assuming that it is Gaussian.
+    """
+
+    method = "hierarchical linear posterior"
+
+    def __init__(
+        self,
+        basis: Any = None,
+        *,
+        interactions: bool = True,
+        exchangeable: bool = False,
+        inference: str = "fast",
+        chains: int = 2,
+        samples: int = 300,
+        robust: bool = True,
+    ) -> None:
+        self.basis = basis
+        self.interactions = interactions
+        self.exchangeable = exchangeable
+        self.inference = inference
+        self.chains = chains
+        self.samples = samples
+        self.robust = robust
+
+    def prepare(self, design: Design, rng: np.random.Generator) -> None:
+        require_choice("inference", self.inference, ("fast", "nuts"))
+        require_counts(chains=self.chains, samples=self.samples)
+        self._rng = rng
+        self._state: dict[str, Tensor] = {}
+        if self.basis is not None:
+            # The transformer is refitted on these rows when a file is loaded, so none is pickled.
+            extremes = torch.cat([design.inputs.argmin(0), design.inputs.argmax(0)])
+            sample = torch.as_tensor(
+                rng.permutation(len(design.inputs))[:_BASIS_ROWS], device=extremes.device
+            )
+            self._state["basis_rows"] = design.inputs[torch.cat([extremes, sample]).unique()]
+            self._state["basis_seed"] = torch.tensor(rng.integers(2**31), device=extremes.device)
+            self._fit_basis()
+        columns = self._expand(design.inputs)
+        # One gain for all columns: scaling each alone would blow up splines that few rows reach.
+        self._state["gain"] = (columns.var(0, correction=0).sum() + 1e-12).rsqrt()
+        self._state["column_mean"] = columns.mean(0)
+        features = self._features(design.inputs)
+        self._regression = Regression(design, [features[design.rows(c)] for c in range(design.n_components)])
+        self._model = ScaleModel(design, self.interactions, self.exchangeable)
+        self._mode = self._model.start()
+
+    def _fit_basis(self) -> None:
+        self._basis = clone(self.basis)
+        unseeded = [
+            k for k, v in self._basis.get_params().items() if k.endswith("random_state") and v is None
+        ]
+        self._basis.set_params(**dict.fromkeys(unseeded, int(self._state["basis_seed"])))
+        self._basis.fit(self._state["basis_rows"].cpu().numpy())
+
+    def _expand(self, inputs: Tensor) -> Tensor:
+        if self.basis is None:
+            return inputs
+        columns = self._basis.transform(inputs.cpu().numpy())
+        dense = columns.toarray() if hasattr(columns, "toarray") else np.asarray(columns)
+        return torch.tensor(dense, dtype=inputs.dtype, device=inputs.device)
+
+    def _features(self, inputs: Tensor) -> Tensor:
+        return with_intercept((self._expand(inputs) - self._state["column_mean"]) * self._state["gain"])
+
+    def tune(self, targets: Tensor, final: bool) -> None:
+        centre, unit = location_and_scale(self._regression.design, targets)
+        evidence = Evidence(self._regression, (targets - centre) / unit)
+        self._mode = self._model.mode(evidence, self._mode)
+        if not final or self.inference == "fast":
+            points = self._model.sample(evidence, self._mode, BLOCKS if final else 1, self._rng)
+        else:
+            chains = self._model.nuts(evidence, self._mode, self.chains, self.samples, self._rng)
+            prior, noise = self._model.scales(chains.flatten(0, 1), unit)
+            self._state["nuts_prior"] = prior.unflatten(0, chains.shape[:2])
+            self._state["nuts_noise"] = noise.unflatten(0, chains.shape[:2])
+            thinned = chains.flatten(0, 1)[:: max(1, len(prior) // (4 * BLOCKS))]
+            points = self._model.merge_alike(evidence, self._mode, thinned, self._rng)
+        scales = self._model.scales(points, unit)
+        self._state["prior"], self._state["noise"] = scales
+        self._solver = DrawSolver(self._regression, scales, targets, self._rng, self.robust)
+
+    def refit(self, targets: Tensor) -> None:
+        self._state["coefficients"] = torch.stack(self._solver.solve(targets))
+
+    def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
+        features = self._features(inputs)
+        return lambda: evaluate(features, self._state["coefficients"][component])
+
+    def predict(self, inputs: Tensor, component: int) -> Tensor:
+        return self.bind(inputs, component)()
+
+    def get_state(self) -> dict[str, Tensor]:
+        return dict(self._state)
+
+    def set_state(self, state: dict[str, Tensor]) -> None:
+        self._state = dict(state)
+        if self.basis is not None:
+            self._fit_basis()
+
+    def parameters(
+        self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
+    ) -> dict[str, dict[str, Parameter]]:
+        state = {name: value.cpu().numpy() for name, value in self._state.items()}
+        columns = list(inputs) if self.basis is None else self._basis_names(inputs)
+        per_unit = np.r_[1.0, np.full(len(columns), state["gain"])]
+        coefficients = np.moveaxis(state["coefficients"] * per_unit, 0, 1)
+        draws = len(coefficients)
+        block = np.arange(draws) // -(-draws // len(state["prior"]))
+        axes = {"action": actions, "feature": ["intercept", *columns]}
+        scale_axes = {"component": ["shared", *map(str, groups[1:])], "term": TERMS}
+        posterior = {
+            "shared": Parameter(coefficients[None, :, 0], axes),
+            "scale": Parameter(state["prior"][None, block], scale_axes),
+            "noise": Parameter(state["noise"][None, block], {"group": groups}),
+        }
+        if len(groups) > 1:
+            posterior["deviation"] = Parameter(coefficients[None, :, 1:], {"foreground": groups[1:], **axes})
+        if "nuts_prior" not in state:
+            return {"posterior": posterior}
+        chains = {
+            "scale": Parameter(state["nuts_prior"], scale_axes),
+            "noise": Parameter(state["nuts_noise"], {"group": groups}),
+        }
+        return {"posterior": posterior, "regression": chains}
+
+    def _basis_names(self, inputs: Sequence[str]) -> list[str]:
+        if hasattr(self._basis, "get_feature_names_out"):
+            return list(self._basis.get_feature_names_out(list(inputs)))
+        return [f"basis_{index}" for index in range(len(self._state["column_mean"]))]
