@@ -1,0 +1,11 @@
+from . import approximators as approximators
+from . import envs as envs
+from .errors import DataError as DataError
+from .errors import DataWarning as DataWarning
+from .errors import FitWarning as FitWarning
+from .errors import ModelFileError as ModelFileError
+from .errors import NearTieWarning as NearTieWarning
+from .model import NFQI as NFQI
+from .model import load as load
+from .posterior import Posterior as Posterior
+from .transitions import Transitions as Transitions

@@ -1,0 +1,36 @@
+"""The noise that makes each draw see the data a little differently."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .transitions import Transitions
+
+MIN_SUBJECTS = 6
+"""Fewer than this in a group say too little about how subjects vary."""
+
+
+def has_few_subjects(data: Transitions) -> NDArray[np.bool_]:
+    """For each group."""
+    return np.bincount(np.unique(np.c_[data.groups, data.subjects], axis=0)[:, 0]) < MIN_SUBJECTS
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """One table serves all phases of a fit, so a row is perturbed alike in each."""
+
+    clusters: NDArray[np.int64]
+    """(row,) the unit that each row is perturbed with."""
+    noise: NDArray[np.float64]
+    """(draw, cluster)"""
+
+    @classmethod
+    def draw(cls, data: Transitions, unit: str, n_draws: int, rng: np.random.Generator) -> Perturbation:
+        alone = has_few_subjects(data)[data.groups] | (unit == "row")
+        _, clusters = np.unique(
+            np.where(alone, -1 - np.arange(len(data)), data.subjects), return_inverse=True
+        )
+        return cls(clusters, rng.standard_normal((n_draws, clusters.max() + 1)))

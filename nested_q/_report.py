@@ -1,0 +1,29 @@
+"""What `nested-q fit` prints."""
+
+from __future__ import annotations
+
+from .model import NFQI
+from .transitions import Transitions
+
+
+def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
+    counts, values = data.summary(), model.summary(data, level)
+    used, left_out = counts["rows_used"].sum(), counts["rows_left_out"].sum()
+    last = model.history_.iloc[-1]
+    outcome = "Converged" if model.converged_ else "NOT converged"
+    logged = data.action_counts().pipe(lambda table: table.div(table.sum(axis=1), axis=0))
+    recommended = values.iloc[:, 3:].set_axis(logged.columns, axis=1).rename_axis(None)
+    share = "{:.1%}".format
+    sections = [
+        f"Rows: {used:,} used, {left_out:,} left out (the last of a truncated episode, with no next state)\n"
+        f"Background group: {data.group_labels[0]}\n{counts.rename_axis(None).to_string()}",
+        f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma:g}\n"
+        f"{outcome} after {len(model.history_)} iterations "
+        f"(error {last['error']:.2g}, tolerance {model.tol:g})",
+        "Value of acting optimally, from the episodes' first states\n"
+        f"{values.iloc[:, :3].rename_axis(None).to_string(float_format='{:.4g}'.format)}\n"
+        f"{values.attrs['interval']}",
+        f"Share of rows where each action is recommended\n{recommended.to_string(float_format=share)}",
+        f"Share of rows where it was taken\n{logged.to_string(float_format=share)}",
+    ]
+    return "\n\n".join(sections)

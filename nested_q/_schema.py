@@ -1,0 +1,165 @@
+"""What a model must remember of its table: column names, labels and scales."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from . import _columns
+from .errors import DataError
+
+MAX_LEVELS = 500
+_MISSING_STATE = "Fill it in, or build the transitions with impute='median' (--impute median)."
+
+
+@dataclass(frozen=True)
+class StateColumn:
+    name: Hashable
+    levels: tuple[Any, ...] | None = None
+    """The categories, or None for a number."""
+    fill: float | None = None
+    """What stands in for a missing value (a category's code), or None to refuse it."""
+
+    @classmethod
+    def learn(cls, column: pd.Series, also: pd.Series | None, categorical: bool, impute: bool) -> StateColumn:
+        """`also` is the explicit next state, which may hold categories that no state does."""
+        learned = cls(column.name)
+        if categorical or _columns.holds_categories(column):
+            both = column if also is None else pd.concat([column.astype(object), also.astype(object)])
+            remedy = "If it holds numbers, convert it; otherwise merge rare categories."
+            learned = cls(column.name, _columns.labels(both.rename(column.name), MAX_LEVELS, remedy))
+        if not impute:
+            return learned
+        seen = learned.parse(column.dropna())
+        if not len(seen):
+            raise DataError(f"Column {column.name!r} is empty in every row. Leave it out of the state.")
+        typical = np.median(seen) if learned.levels is None else np.bincount(seen.astype(int)).argmax()
+        return replace(learned, fill=float(typical))
+
+    def parse(self, column: pd.Series) -> NDArray[np.float64]:
+        if self.fill is None:
+            _columns.complete(column, _MISSING_STATE)
+        values = _columns.numbers(column) if self.levels is None else _columns.codes(column, self.levels)
+        return values if self.fill is None else np.nan_to_num(values, nan=self.fill)
+
+    @property
+    def indicated(self) -> range:
+        """The levels that get an indicator; one is enough for two levels."""
+        return range(len(self.levels) == 2, len(self.levels)) if self.levels else range(0)
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: tuple[StateColumn, ...]
+    actions: tuple[Any, ...]
+    groups: tuple[Any, ...]
+    """The background first."""
+    group_column: Hashable | None
+
+    @property
+    def names(self) -> list[Hashable]:
+        return [column.name for column in self.columns]
+
+    @property
+    def text_columns(self) -> list[Hashable]:
+        """Columns whose labels are text, even where a new file holds only ones that look like numbers."""
+        labelled = [(self.group_column, self.groups), *((c.name, c.levels) for c in self.columns)]
+        return [
+            name for name, labels in labelled if labels and all(isinstance(label, str) for label in labels)
+        ]
+
+    def as_frame(self, states: Any) -> pd.DataFrame:
+        """A frame as it is; an array under the state's column names."""
+        if isinstance(states, pd.DataFrame):
+            return states
+        if isinstance(states, pd.Series) and set(self.names) <= set(states.index):
+            return states.to_frame().T.infer_objects()
+        array = states if isinstance(states, np.ndarray) else np.array(states, dtype=object)
+        if array.ndim < 2:
+            array = array.reshape((-1, 1) if len(self.columns) == 1 else (1, -1))
+        if array.ndim != 2 or array.shape[1] != len(self.columns):
+            raise DataError(
+                f"States must have shape (rows, {len(self.columns)}), for {_columns.listed(self.names)}; "
+                f"got {np.shape(states)}."
+            )
+        return pd.DataFrame(array, columns=self.names).infer_objects()
+
+    def parse(self, frame: pd.DataFrame) -> NDArray[np.float64]:
+        """(row, column) numbers and category codes."""
+        return np.column_stack([column.parse(_columns.pick(frame, column.name)) for column in self.columns])
+
+    def decode(self, states: NDArray[np.float64], index: pd.Index | None = None) -> pd.DataFrame:
+        """The inverse of `parse`."""
+        columns = {
+            column.name: values
+            if column.levels is None
+            else _columns.label_array(column.levels)[values.astype(int)]
+            for column, values in zip(self.columns, states.T, strict=True)
+        }
+        return pd.DataFrame(columns, index=index)
+
+    def group_codes(self, group: Any, frame: pd.DataFrame) -> NDArray[np.int64]:
+        """From one label, one label per row, or (for None) the frame's own group column."""
+        if group is None and self.group_column is not None and self.group_column in frame.columns:
+            column = _columns.pick(frame, self.group_column)
+        elif group is None and len(self.groups) > 1:
+            raise DataError(
+                f"Say which group the states belong to: group= one of {_columns.listed(self.groups)}."
+            )
+        elif np.ndim(group) == 0:
+            if group is not None and group not in self.groups:
+                raise DataError(f"There is no group {group!r}. Use one of {_columns.listed(self.groups)}.")
+            return np.full(len(frame), 0 if group is None else self.groups.index(group))
+        elif len(group) != len(frame):
+            raise DataError(
+                f"There are {len(frame)} states but {len(group)} group labels. Give one, or one each."
+            )
+        else:
+            column = pd.Series(list(group), index=frame.index, name=self.group_column or "group")
+        return _columns.codes(_columns.complete(column, "Fill it in."), self.groups).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """States as an approximator's inputs: standardized numbers and centred indicators."""
+
+    columns: tuple[StateColumn, ...]
+    mean: NDArray[np.float64]
+    gain: NDArray[np.float64]
+
+    @classmethod
+    def learn(cls, columns: tuple[StateColumn, ...], states: NDArray[np.float64]) -> Scaler:
+        expanded = _expand(columns, states)
+        is_number = np.concatenate(
+            [[True] if c.levels is None else [False] * len(c.indicated) for c in columns]
+        )
+        spread = np.where(is_number, expanded.std(0), 0.5)
+        # A constant input says nothing about other values, so it is switched off.
+        varies = np.ptp(expanded, axis=0) > 1e-14 * np.abs(expanded).max(0)
+        return cls(columns, expanded.mean(0), varies / np.where(varies, spread, 1))
+
+    def __call__(self, states: NDArray[np.float64]) -> NDArray[np.float64]:
+        return (_expand(self.columns, states) - self.mean) * self.gain
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            name
+            for c in self.columns
+            for name in (
+                [str(c.name)] if c.levels is None else [f"{c.name}={c.levels[i]}" for i in c.indicated]
+            )
+        ]
+
+
+def _expand(columns: Sequence[StateColumn], states: NDArray[np.float64]) -> NDArray[np.float64]:
+    parts = [
+        values[:, None] if column.levels is None else values[:, None] == np.array(column.indicated)
+        for column, values in zip(columns, states.T, strict=True)
+    ]
+    return np.concatenate(parts, axis=1, dtype=float)

@@ -1,0 +1,123 @@
+"""The model file: a zip of one JSON manifest and NumPy arrays. docs/model-file.md has the format."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zipfile
+from collections.abc import Sequence
+from dataclasses import astuple
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import clone
+
+from ._files import replacing
+from ._qfunction import QFunction
+from ._schema import Scaler, Schema, StateColumn
+from ._schemes import phases
+from ._settings_json import decode, encode
+from .errors import ModelFileError
+
+FORMAT = "nested-q model"
+VERSION = 1
+_MANIFEST = "manifest.json"
+
+
+class Contents(NamedTuple):
+    settings: dict[str, Any]
+    schema: Schema
+    q: QFunction
+    history: pd.DataFrame
+
+
+def _probe(q: QFunction) -> np.ndarray:
+    """Each group's mean Q at one arbitrary state, by which a load proves that it rebuilt the same Q."""
+    columns, groups = q.scaler.columns, np.arange(len(q.supported))
+    inputs = np.cumsum([0] + [1 if column.levels is None else len(column.indicated) for column in columns])
+    typical = q.scaler.mean + 0.37 / np.where(q.scaler.gain > 0, q.scaler.gain, 1)
+    state = [typical[i] if column.levels is None else 0 for column, i in zip(columns, inputs, strict=False)]
+    return q(np.tile(np.array(state, dtype=float), (len(groups), 1)), groups).mean(0).cpu().numpy()
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    settings, schema, q, history = contents
+    arrays = {"mean": q.scaler.mean, "gain": q.scaler.gain, "supported": q.supported, "probe": _probe(q)}
+    for stage, (_, approximator) in enumerate(q.stages):
+        arrays |= {f"{stage}/{name}": value.cpu().numpy() for name, value in approximator.get_state().items()}
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": version("nested-q"),
+        "settings": encode({**settings, "device": str(settings["device"])}),
+        "columns": encode([astuple(column) for column in schema.columns]),
+        "actions": encode(schema.actions),
+        "groups": encode(schema.groups),
+        "group_column": encode(schema.group_column),
+        "draws": q.n_draws,
+        "history": history.to_dict("list"),
+        "arrays": list(arrays),
+    }
+    with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, indent=1))
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def read(path: str | os.PathLike[str], device: torch.device, classes: Sequence[type]) -> Contents:
+    with Path(path).open("rb") as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                return _read(archive, device, classes)
+        except ModelFileError as error:
+            raise ModelFileError(f"Cannot load {path}: {error}") from None
+        except Exception as error:
+            # Damage can surface as nearly any exception, from zipfile to torch.
+            raise ModelFileError(
+                f"Cannot load {path}: it is damaged, or is not a nested-q model "
+                f"({type(error).__name__}: {error})."
+            ) from error
+
+
+def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type]) -> Contents:
+    manifest = json.loads(archive.read(_MANIFEST))
+    if manifest["format"] != FORMAT:
+        raise ModelFileError("It is not a nested-q model.")
+    if manifest["version"] > VERSION:
+        raise ModelFileError(
+            f"It has format version {manifest['version']}, newer than the {VERSION} read here. "
+            "Upgrade nested-q."
+        )
+    # Reading a member whole makes zipfile verify its checksum.
+    arrays = {
+        name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+        for name in manifest["arrays"]
+    }
+    settings = decode(manifest["settings"], classes)
+    schema = Schema(
+        columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
+        actions=decode(manifest["actions"], ()),
+        groups=decode(manifest["groups"], ()),
+        group_column=decode(manifest["group_column"], ()),
+    )
+    stages = []
+    for stage, phase in enumerate(phases(settings["scheme"], len(schema.groups))):
+        prefix = f"{stage}/"
+        own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+        approximator = clone(settings["approximator"])
+        approximator.set_state({name: torch.as_tensor(array, device=device) for name, array in own.items()})
+        stages.append((phase, approximator))
+    scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
+    q = QFunction(scaler, stages, arrays["supported"], manifest["draws"], device)
+    expected = arrays["probe"]
+    if not np.allclose(_probe(q), expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=True):
+        raise ModelFileError(
+            "It no longer predicts what it did when saved. Has a class that it uses changed?"
+        )
+    return Contents(settings, schema, q, pd.DataFrame(manifest["history"]))

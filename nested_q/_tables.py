@@ -1,0 +1,54 @@
+"""Reading and writing the command line's tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ._files import replacing
+from .errors import DataError
+
+# pandas would also drop "None" and "null", which are plausible names for an action.
+_MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>"]
+
+
+def read_table(path: Path, text: Sequence[Any] = ()) -> pd.DataFrame:
+    """A CSV file, with rows labelled from 0. Columns named in `text` are never read as numbers."""
+    options: dict[str, Any] = {"keep_default_na": False, "encoding": "utf-8-sig", "low_memory": False}
+    try:
+        # Read without a header, the first line is neither renamed when repeated nor shorter than the second.
+        header = pd.read_csv(path, header=None, nrows=2, dtype=str, **options).iloc[0]
+        frame = pd.read_csv(path, na_values=_MISSING, dtype=dict.fromkeys(text, str), **options)
+    except (pd.errors.ParserError, pd.errors.EmptyDataError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"Cannot read {path} as a comma-separated UTF-8 table: {str(error).strip()}"
+        ) from error
+    frame.columns = header.tolist()
+    return frame.dropna(how="all")
+
+
+def label_in(column: pd.Series, typed: str | None) -> Any:
+    """The column's own value for what was typed on the command line, such as 0 for "0"."""
+    for value in column.dropna().unique():
+        if typed is not None and (str(value).casefold() == typed.casefold() and not isinstance(value, str)):
+            return value
+    return pd.to_numeric(typed, errors="coerce") if pd.api.types.is_float_dtype(column) else typed
+
+
+def _as_text(value: Any) -> Any:
+    """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        else value
+    )
+
+
+def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
+    with replacing(path) as stream:
+        for position, part in enumerate(parts):
+            text = {name: part[name].map(_as_text) for name in part.select_dtypes(exclude=["number", "bool"])}
+            part.assign(**text).to_csv(stream, header=position == 0, index=False)

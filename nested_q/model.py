@@ -1,0 +1,360 @@
+"""The estimator."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from dataclasses import asdict, dataclass, replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils.validation import check_is_fitted
+from threadpoolctl import threadpool_limits
+from tqdm.auto import tqdm
+
+from . import _arviz, _diagnostics, _problem, _storage
+from ._bellman import BACKUPS
+from ._columns import label_array
+from ._loop import Step, iterate
+from ._perturbation import Perturbation, has_few_subjects
+from ._qfunction import QFunction, chunks
+from ._schema import Scaler, Schema
+from ._schemes import SCHEMES, phases
+from .approximators.base import Approximator, Parameter, require_choice, require_counts
+from .posterior import Draws, Posterior
+from .transitions import Transitions
+
+
+@dataclass(frozen=True)
+class Progress(Step):
+    """What a callback is told after each iteration."""
+
+    phase: str
+    model: NFQI
+    """The fit so far, ready for `posterior` and `predict`."""
+
+
+class NFQI(BaseEstimator):
+    """Nested fitted Q-iteration: Q = g_s + 1[z = k]·g_k, with a Bellman recursion for every draw.
+
+    Args:
+        approximator: The function class. It is cloned, never changed.
+        gamma: The discount, from 0 to 1. 1 needs episodes that end.
+        scheme: "joint", "two-stage", "pooled", "separate" or "transfer".
+        draws: How many posterior draws; None takes the approximator's default.
+        q_range: Known bounds on Q, to which the targets and the draws are clipped.
+        perturbation: What counts as independent: each "row", or each "episode" (subject, if given).
+        backup: How a draw values the next state: "debiased" corrects the "max" for near-ties.
+        tol: Stop within this distance of the fixed point, in standard deviations of the reward.
+        max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000.
+        seed: The same seed gives the same fit; None gives a new one each time.
+        device: "cpu", "cuda", "cuda:1" and so on, or "auto" for a GPU where there is one.
+
+    Attributes:
+        actions_, groups_: The user's labels; the background group comes first.
+        history_: One line per iteration.
+        converged_: Whether every phase met `tol`.
+    """
+
+    def __init__(
+        self,
+        approximator: Approximator,
+        *,
+        gamma: float = 0.9,
+        scheme: str = "joint",
+        draws: int | None = None,
+        q_range: tuple[float, float] | None = None,
+        perturbation: str = "episode",
+        backup: str = "debiased",
+        tol: float = 0.01,
+        max_iter: int | None = None,
+        seed: int | None = 0,
+        device: str = "auto",
+    ) -> None:
+        self.approximator = approximator
+        self.gamma = gamma
+        self.scheme = scheme
+        self.draws = draws
+        self.q_range = q_range
+        self.perturbation = perturbation
+        self.backup = backup
+        self.tol = tol
+        self.max_iter = max_iter
+        self.seed = seed
+        self.device = device
+
+    _schema: Schema
+    _q: QFunction
+    _fitted_with: dict[str, Any]
+    """The settings at the time of the fit, which a later `set_params` must not change."""
+    history_: pd.DataFrame
+
+    def _check_settings(self) -> None:
+        if not isinstance(self.approximator, Approximator):
+            raise ValueError(
+                f"approximator must be an instance such as GaussianProcess(), not {self.approximator!r}."
+            )
+        if not (isinstance(self.gamma, Real) and 0 <= self.gamma <= 1):
+            raise ValueError(f"gamma must be a number from 0 to 1, not {self.gamma!r}.")
+        if not (isinstance(self.tol, Real) and self.tol > 0):
+            raise ValueError(f"tol must be a positive number, not {self.tol!r}.")
+        require_choice("scheme", self.scheme, tuple(SCHEMES))
+        require_choice("perturbation", self.perturbation, ("row", "episode"))
+        require_choice("backup", self.backup, tuple(BACKUPS))
+        require_counts(
+            **{name: n for name in ("draws", "max_iter") if (n := getattr(self, name)) is not None}
+        )
+        if self.draws == 1:
+            raise ValueError("draws must be at least 2, since one draw has no spread.")
+        if self.seed is not None and not (isinstance(self.seed, int | np.integer) and self.seed >= 0):
+            raise ValueError(f"seed must be None or a whole number from 0, not {self.seed!r}.")
+        if self.q_range is not None and not (
+            np.shape(self.q_range) == (2,) and -math.inf < self.q_range[0] < self.q_range[1] < math.inf
+        ):
+            raise ValueError(f"q_range must be finite (low, high) with low < high, not {self.q_range!r}.")
+
+    def fit(
+        self,
+        data: Transitions,
+        *,
+        callbacks: Sequence[Callable[[Progress], bool | None]] = (),
+        progress: bool | None = None,
+    ) -> NFQI:
+        """Fit afresh. A fit that fails or is interrupted leaves the model as it was.
+
+        Args:
+            callbacks: Called after each iteration. One that returns True ends the current phase.
+            progress: Show a progress bar on stderr; None shows it on a terminal only.
+        """
+        self._check_settings()
+        _diagnostics.check_data(data, self.gamma)
+        fitting = copy(self)
+        # NumPy's idle BLAS threads would spin against torch's.
+        with torch.no_grad(), threadpool_limits(1, user_api="blas"):
+            fitting._run(data, callbacks, progress)
+        self.__dict__.update(vars(fitting))
+        _diagnostics.warn_of_unseen_actions(data, self._q.supported)
+        _diagnostics.warn_if_unconverged(self.history_, self.tol)
+        _diagnostics.warn_of_few_subjects(data, has_few_subjects(data) & (self.perturbation == "episode"))
+        rows = _diagnostics.checked_rows(data)
+        logged = self._posterior(data.states[rows], data.groups[rows], data.index[rows])
+        _diagnostics.warn_if_out_of_range(logged, data, self.gamma)
+        _diagnostics.warn_of_near_ties(logged, data.groups[rows], data, self.gamma)
+        return self
+
+    def _run(
+        self, data: Transitions, callbacks: Sequence[Callable[[Progress], bool | None]], progress: bool | None
+    ) -> None:
+        plan = phases(self.scheme, len(data.group_labels))
+        self._schema, self._fitted_with = data.schema, clone(self).get_params(deep=False)
+        self._q = QFunction(
+            scaler=Scaler.learn(data.schema.columns, data.states),
+            stages=[],
+            supported=_problem.supported_actions(data, plan),
+            n_draws=int(self.draws or self.approximator.default_draws),
+            device=resolve_device(self.device),
+        )
+        noise_rng, *phase_rngs = np.random.default_rng(self.seed).spawn(1 + len(plan))
+        perturbation = Perturbation.draw(data, self.perturbation, self._q.n_draws, noise_rng)
+        q_range = None if self.q_range is None else (float(self.q_range[0]), float(self.q_range[1]))
+        backup, history = BACKUPS[self.backup], []
+        for phase, rng in zip(plan, phase_rngs, strict=True):
+            problem = _problem.build(
+                data, phase, self._q, perturbation, backup.twicing, float(self.gamma), q_range
+            )
+            approximator = clone(self.approximator)
+            self._q.stages.append((phase, approximator))
+            max_iter = self.max_iter or min(5000, round(20 * problem.horizon) + 50)
+            steps = iterate(approximator, problem, backup.value, rng, tol=self.tol, max_iter=max_iter)
+            with tqdm(
+                steps, phase.name, leave=False, disable=None if progress is None else not progress
+            ) as bar:
+                for step in bar:
+                    bar.set_postfix(error=f"{step.error:.2g}", tol=self.tol, refresh=False)
+                    report = Progress(**asdict(step), phase=phase.name, model=self)
+                    answers = [callback(report) for callback in callbacks]
+                    history.append({"phase": phase.name, **asdict(step), "stopped": any(answers)})
+                    if any(answers):
+                        break
+            # Keeping only the state frees the training rows, and makes this model the one a file holds.
+            released = clone(self.approximator)
+            released.set_state(approximator.get_state())
+            self._q.stages[-1] = (phase, released)
+        self.history_ = pd.DataFrame(history)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_q")
+
+    @property
+    def actions_(self) -> tuple[Any, ...]:
+        check_is_fitted(self)
+        return self._schema.actions
+
+    @property
+    def groups_(self) -> tuple[Any, ...]:
+        check_is_fitted(self)
+        return self._schema.groups
+
+    @property
+    def converged_(self) -> bool:
+        check_is_fitted(self)
+        return bool(self.history_.groupby("phase")["converged"].last().all())
+
+    @property
+    def _method(self) -> str:
+        settings = self._fitted_with
+        recursion = f"a {BACKUPS[settings['backup']].description} Bellman recursion per draw"
+        return f"{settings['approximator'].method}, {recursion}, perturbed by {settings['perturbation']}"
+
+    def _parse(self, states: Any, group: Any) -> tuple[NDArray[np.float64], NDArray[np.int64], pd.Index]:
+        check_is_fitted(self)
+        frame = self._schema.as_frame(states)
+        return self._schema.parse(frame), self._schema.group_codes(group, frame), frame.index
+
+    def _draws(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> torch.Tensor:
+        q, q_range = self._q(states, groups), self._fitted_with["q_range"]
+        return q if q_range is None else q.clamp_(*q_range)
+
+    def _posterior(
+        self, states: NDArray[np.float64], groups: NDArray[np.int64], index: pd.Index
+    ) -> Posterior:
+        draws = self._draws(states, groups).cpu().numpy()
+        return Posterior(draws, index, self._method, label_array(self.actions_), self._q.supported[groups])
+
+    def _posterior_chunks(self, states: Any, group: Any) -> Iterator[Posterior]:
+        parsed, groups, index = self._parse(states, group)
+        return (
+            self._posterior(parsed[rows], groups[rows], index[rows]) for rows in chunks(max(1, len(index)))
+        )
+
+    def posterior(self, states: Any, group: Any = None) -> Posterior:
+        """Joint draws of Q.
+
+        Args:
+            states: A frame, matched by column name, or an array in the state's column order.
+            group: One label or one per row. None reads the frame's group column.
+        """
+        return self._posterior(*self._parse(states, group))
+
+    def group_difference(self, states: Any, group: Any = None) -> Posterior:
+        """Joint draws of the group's Q minus the background's. None means the only foreground group."""
+        if group is None and len(self.groups_) == 2:
+            group = self.groups_[1]
+        own = self.posterior(states, group)
+        return replace(own, draws=own.draws - self.posterior(states, self.groups_[0]).draws)
+
+    def predict(
+        self,
+        states: Any,
+        group: Any = None,
+        rule: str = "mean",
+        *,
+        level: float = 0.9,
+        seed: int | None = None,
+    ) -> NDArray[Any]:
+        """The recommended action's label for each state.
+
+        Args:
+            rule: "mean" takes the highest posterior mean, "lcb" the highest lower end of the
+                `level` interval, and "thompson" the best action in a random draw for each state.
+            seed: For "thompson"; None takes the model's. Vary it between calls to explore.
+        """
+        rng = np.random.default_rng(self.seed if seed is None else seed)
+        return np.concatenate(
+            [q.recommend(rule, level=level, seed=rng) for q in self._posterior_chunks(states, group)]
+        )
+
+    def summary(self, data: Transitions, level: float = 0.9) -> pd.DataFrame:
+        """Per group of `data`: the value of acting optimally from its episodes' first states, with an
+        interval, and the share of its rows where each action is recommended.
+
+        The interval is for those states: it leaves out the sampling of the states themselves.
+        """
+        frame, labels = data.schema.decode(data.states), label_array(data.group_labels)[data.groups]
+        states, groups, _ = self._parse(frame, labels)
+        recommended = self.predict(frame, labels)
+        present, backup = np.unique(groups), BACKUPS[self._fitted_with["backup"]].value
+        values = np.zeros((self._q.n_draws, len(present)))
+        for column, group in enumerate(present):
+            first = np.flatnonzero(data.starts & (groups == group))
+            for rows in (first[chunk] for chunk in chunks(len(first))):
+                q = self._draws(states[rows], groups[rows]) + self._q.penalty(groups[rows])
+                values[:, column] += backup(q).sum(1).cpu().numpy() / len(first)
+        index = pd.Index([self.groups_[group] for group in present], name="group")
+        lower, upper = interval = Draws(values, index, self._method).interval(level)
+        table = pd.DataFrame({"value": values.mean(0), "lower": lower, "upper": upper}, index=index)
+        for action in self.actions_:
+            table[f"share {action}"] = [np.mean(recommended[groups == group] == action) for group in present]
+        table.attrs["interval"] = interval.description
+        return table
+
+    def _parameters(self) -> dict[str, dict[str, Parameter]]:
+        check_is_fitted(self)
+        merged: dict[str, dict[str, Parameter]] = {}
+        for phase, approximator in self._q.stages:
+            roles = range(max(phase.fits.values()) + 1)
+            members = [[self.groups_[g] for g, role in phase.fits.items() if role == r] for r in roles]
+            labels = [
+                found[0] if len(found) == 1 else " + ".join(map(str, found)) or "none" for found in members
+            ]
+            prefix = f"{phase.name.replace(' ', '_')}_" if len(self._q.stages) > 1 else ""
+            for group, parameters in approximator.parameters(
+                self._q.scaler.names, self.actions_, labels
+            ).items():
+                for name, (draws, axes) in parameters.items():
+                    own_axes = {prefix + axis: values for axis, values in axes.items()}
+                    merged.setdefault(group, {})[prefix + name] = Parameter(draws, own_axes)
+        return merged
+
+    def to_arviz(self) -> Any:
+        """The approximator's coefficients and scales, where it has any, as `HierarchicalLinear` does."""
+        parameters = self._parameters()
+        if not parameters:
+            name = type(self._fitted_with["approximator"]).__name__
+            raise ValueError(f"{name} has no coefficients to export. For Q, use posterior(...).to_arviz().")
+        return _arviz.export(parameters, {"method": self._method})
+
+    def regression_diagnostics(self) -> pd.DataFrame:
+        """R-hat and ESS of the NUTS chains behind the regression's scales. They say nothing about Q."""
+        chains = self._parameters().get("regression")
+        if chains is None:
+            raise ValueError("This fit ran no chains. Use HierarchicalLinear(inference='nuts').")
+        return _arviz.chain_diagnostics(chains).rename_axis("regression parameter (not Q)")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to a file, which replaces any old one only when it is complete."""
+        check_is_fitted(self)
+        _storage.write(path, _storage.Contents(self._fitted_with, self._schema, self._q, self.history_))
+
+
+def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence[type] = ()) -> NFQI:
+    """Read a saved model. No code in the file is run.
+
+    Args:
+        classes: Your own approximator or basis classes that the model uses.
+    """
+    contents = _storage.read(path, resolve_device(device), classes)
+    model = clone(NFQI(**{**contents.settings, "device": device}))
+    model._fitted_with, model._schema, model._q, model.history_ = contents
+    return model
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must be 'auto', 'cpu' or 'cuda', not {name!r}.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise ValueError(f"device={name!r} was asked for, but torch finds no such GPU. Use 'cpu' or 'auto'.")
+    if device.type == "mps":
+        raise ValueError("Apple's GPUs lack the float64 arithmetic that a fit needs. Use device='cpu'.")
+    return device
