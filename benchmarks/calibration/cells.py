@@ -1,0 +1,70 @@
+"""Which models are fitted to which problems."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sklearn.preprocessing import SplineTransformer
+
+import nested_q as nq
+from nested_q.approximators import BayesianNeural, GaussianProcess, HierarchicalLinear, RandomForest
+
+from .problems import GAMMA, Dosing, HeavyTails, HiddenEffect, Linear, NoiseColumns, Problem, Tabular
+
+CLASSES = ("gp", "linear", "forest", "neural")
+LEADS = (0, 0.1, 0.25, 0.5, 1)
+DIFFERENCES = (0, 0.2, 0.5, 1)
+
+SIZES = {"dosing, 10": Dosing((200, 10)), "dosing": Dosing(), "dosing, 200": Dosing((200, 200))}
+OTHERS = {
+    "linear Q*": Linear(),
+    "noise columns": NoiseColumns(),
+    "heavy tails": HeavyTails(),
+    "three groups": Dosing((200, 40, 40), (0, 1, 0.5)),
+    "hidden effect": HiddenEffect(),
+}
+TIES = {f"lead {lead}": Tabular(lead=lead) for lead in LEADS}
+SWEEP = {"dosing" if d == 1 else f"difference {d}": Dosing(differences=(0, d)) for d in DIFFERENCES}
+PROBLEMS: dict[str, Problem] = SIZES | OTHERS | TIES | SWEEP
+
+VARIANTS = {
+    "default": {},
+    "separate": {"scheme": "separate"},
+    "pooled": {"scheme": "pooled"},
+    "max": {"backup": "max"},
+    "row": {"perturbation": "row"},
+}
+
+
+@dataclass(frozen=True)
+class Cell:
+    problem: str
+    approximator: str
+    variant: str = "default"
+
+    @property
+    def data_sets(self) -> int:
+        return 15 if self.approximator == "neural" else 50
+
+    def model(self, seed: int) -> nq.NFQI:
+        curved = isinstance(PROBLEMS[self.problem], Dosing)
+        approximator = {
+            "gp": GaussianProcess(),
+            "linear": HierarchicalLinear(SplineTransformer(n_knots=8) if curved else None),
+            "forest": RandomForest(),
+            "neural": BayesianNeural(),
+        }[self.approximator]
+        return nq.NFQI(approximator, gamma=GAMMA, seed=seed, device="cpu", **VARIANTS[self.variant])
+
+
+CELLS = [
+    *(Cell(problem, name) for problem in PROBLEMS for name in CLASSES),
+    *(
+        Cell(problem, name, scheme)
+        for problem in SWEEP
+        for name in CLASSES
+        for scheme in ("separate", "pooled")
+    ),
+    *(Cell(problem, "linear", "max") for problem in TIES),
+    *(Cell(problem, "linear", "row") for problem in ("dosing, 10", "dosing", "hidden effect")),
+]

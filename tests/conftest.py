@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+# The suite runs one worker per core.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def opioid_csv():
+    folder = Path(os.environ.get("NESTED_Q_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    path = folder / "opioid-trial" / "weekly.csv"
+    if not path.exists():
+        pytest.skip("the opioid trial table is absent; set NESTED_Q_DATA to the folder that holds it")
+    return path

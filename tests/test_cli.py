@@ -1,0 +1,134 @@
+import subprocess
+import sys
+
+import matplotlib.image
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from numpy.testing import assert_allclose
+from support import trial, trial_table
+
+import nested_q as nq
+from nested_q.approximators import HierarchicalLinear
+from nested_q.cli import main
+
+FIT = (
+    "fit table.csv --episode patient --time week --state level,site --action dose --reward outcome "
+    "--group kidney "
+    "--background typical --terminal left --approximator linear --gamma 0.5 --out model.nq"
+)
+PREDICT = "predict model.nq table.csv --out q.csv"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trial_table().to_csv("table.csv", index=False)
+    return tmp_path
+
+
+def run(command, succeeds=True):
+    result = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert (result.exit_code == 0) == succeeds, result.output
+    return result
+
+
+def test_fit_and_predict_match_the_library():
+    report, data, frame = run(FIT).stdout, trial(), trial_table()
+    assert f"{data.usable.sum()} used, {(~data.usable).sum()} left out" in report
+    model = nq.NFQI(HierarchicalLinear(), gamma=0.5).fit(data)
+    for expected in ("Converged after", "90% pointwise", f"{model.summary(data).loc['renal', 'upper']:.4g}"):
+        assert expected in report
+    run(PREDICT)
+    lines = pd.read_csv("q.csv")
+    assert list(lines) == ["row", "action", "mean", "lower", "upper", "prob_best", "recommended"]
+    assert_allclose(lines["lower"], model.posterior(frame).interval(0.9)[0].ravel(), atol=1e-4)
+    chosen = lines[lines["recommended"]]
+    assert (chosen["row"].tolist(), chosen["action"].tolist()) == (
+        frame.index.tolist(),
+        model.predict(frame).tolist(),
+    )
+
+
+@pytest.mark.parametrize(("labels", "typed"), [((0, 1), "0"), ((0.0, 1.0), "0"), ((False, True), "false")])
+def test_a_background_that_is_not_text(labels, typed):
+    frame = trial_table()
+    frame.assign(kidney=[labels[group == "renal"] for group in frame["kidney"]]).to_csv(
+        "table.csv", index=False
+    )
+    run(FIT.replace("typical", typed))
+    assert nq.load("model.nq").groups_ == labels
+
+
+def test_labels_stay_text():
+    frame = trial_table().replace({"none": "None", "high": "=1+1", "north": "01"})
+    frame.to_csv("table.csv", index=False, encoding="utf-8-sig", lineterminator="\r\n")
+    run(FIT)
+    frame[frame["site"] == "01"].to_csv("table.csv", index=False)
+    run(PREDICT)
+    assert set(pd.read_csv("q.csv", keep_default_na=False)["action"]) == {"None", "low", "'=1+1"}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (FIT.replace("level,", "levle,"), "no column 'levle'"),
+        (FIT.replace("typical", "usual"), "background label 'usual'"),
+        (FIT.replace("model.nq", "nowhere/model.nq"), "no folder nowhere"),
+        (FIT.replace("model.nq", "table.csv"), "also an input"),
+        (FIT + " --scheme both", "scheme must be one of"),
+        ("predict table.csv table.csv --out q.csv", "not a nested-q model"),
+    ],
+)
+def test_mistakes_get_one_line_and_write_nothing(command, message, folder):
+    assert message in run(command, succeeds=False).stderr
+    assert [path.name for path in folder.iterdir()] == ["table.csv"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "Cannot read"),
+        (b"a,b\n1,2,3\n", "Expected 2 fields"),
+        (b"a\n\xff\n", "UTF-8"),
+        (b"kidney,kidney\n1,2\n", "2 columns"),
+    ],
+)
+def test_unreadable_tables(content, message, folder):
+    (folder / "table.csv").write_bytes(content)
+    assert message in run(FIT, succeeds=False).stderr
+
+
+@pytest.mark.filterwarnings("default::nested_q.FitWarning")
+def test_warnings_are_plain_lines():
+    result = run(FIT + " --max-iter 2")
+    assert result.stderr.startswith("Warning: The joint fit has not converged")
+    assert "NOT converged" in result.stdout
+
+
+def test_help_loads_no_heavy_library():
+    program = "import sys, nested_q.cli; assert not {'torch', 'pandas', 'sklearn'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+def test_demo():
+    lines = [line.split() for line in run("demo --out demo.png").stdout.splitlines() if "ground " in line][1:]
+    assert len(lines) == 8
+    assert all(float(line[-4]) < (0.5 if "background" in line else 2) for line in lines)
+    assert matplotlib.image.imread("demo.png").std() > 0
+
+
+@pytest.mark.parametrize("approximator", ["linear", "neural", "gp", "forest"])
+def test_the_opioid_trial(opioid_csv, approximator):
+    frame = pd.read_csv(opioid_csv)
+    frame[frame["patient"] < 500].to_csv("table.csv", index=False)
+    run(
+        "fit table.csv --episode patient --time week --state age,male,dose_mg,days_dosed,urine "
+        "--action dose_change --reward clean_next_week --group medication --background buprenorphine "
+        "--terminal left_care --gamma 0.9 "
+        f"--approximator {approximator} --draws 32 --out model.nq"
+    )
+    run(PREDICT)
+    values = pd.read_csv("q.csv").groupby("row")["mean"].max()
+    by_screen = values.groupby(pd.read_csv("table.csv")["urine"]).mean()
+    assert 10 > by_screen["negative"] > by_screen["positive"] + 0.3 > 0

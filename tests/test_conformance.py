@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import examples, trial, trial_table
+
+import nested_q as nq
+from nested_q.approximators import (
+    BayesianNeural,
+    GaussianProcess,
+    HierarchicalLinear,
+    RandomForest,
+    conformance_checks,
+)
+
+documented = {}
+exec(examples("docs/writing-an-approximator.md").split("# Check it")[0], documented)
+Ridge = documented["Ridge"]
+
+CLASSES = [
+    HierarchicalLinear(),
+    GaussianProcess(),
+    RandomForest(),
+    BayesianNeural(bodies=2, steps=60),
+    Ridge(),
+]
+CHECKS = {check.__name__: check for check in conformance_checks()}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
+@pytest.mark.parametrize("approximator", CLASSES, ids=lambda approximator: type(approximator).__name__)
+def test_conformance(approximator, check, device):
+    check(approximator, device)
+
+
+class RedrawsItsNoise(Ridge):
+    def refit(self, targets):
+        super().refit(targets + self.design.tensor(np.random.default_rng().normal(0, 0.3, targets.shape)))
+
+
+class IgnoresGroups(Ridge):
+    def predict(self, inputs, component):
+        return super().predict(inputs, component) * (component == 0)
+
+
+class UsesGlobalRandomness(Ridge):
+    def prepare(self, design, rng):
+        np.random.random()  # noqa: NPY002
+        super().prepare(design, rng)
+
+
+@pytest.mark.parametrize(
+    ("broken", "check"),
+    [
+        (RedrawsItsNoise, "check_refit"),
+        (IgnoresGroups, "check_recovery"),
+        (UsesGlobalRandomness, "check_clone_and_seed"),
+    ],
+)
+def test_the_suite_catches_faults(broken, check):
+    with pytest.raises(AssertionError):
+        CHECKS[check](broken(), "cpu")
+
+
+def test_a_users_class_fits_saves_and_loads(tmp_path):
+    model = nq.NFQI(Ridge(), gamma=0.5).fit(trial())
+    model.save(tmp_path / "m.nq")
+    loaded = nq.load(tmp_path / "m.nq", classes=[Ridge])
+    assert_array_equal(loaded.posterior(trial_table()).draws, model.posterior(trial_table()).draws)
