@@ -18,8 +18,11 @@ from .base import Approximator, Design, require_counts
 
 _BLOCKS = 4
 _SHRINKAGES = 2.0 ** np.arange(-2, 18, 1.5)
+_NO_SHRINKAGE = 1e-6
 _UNDERSMOOTHING = 0.5
 """The shrinkage that predicts best leaves too much bias for an interval."""
+_COST_OF_DIFFERING = 2.0
+"""Held-out nats that a group's own forest must gain to be kept in half of the blocks."""
 _SETTLING_SWEEPS = 3
 _TERMS = ("state", "action")
 
@@ -42,7 +45,7 @@ class _Term:
         self.weights = design.weights[self.rows].float()
         self.n_arms = design.n_actions if by_action else 1
         self.arms = design.actions[self.rows] * by_action
-        self.free_level = component == 0 and not by_action
+        self.is_shared, self.holds_level = component == 0, not by_action
         _, self.clusters = np.unique(design.clusters[self.rows], return_inverse=True)
         # The normal perturbation, mapped to the exponential weights of the Bayesian bootstrap.
         bootstrap = -torch.special.log_ndtr(-design.perturbation[:, self.rows]).float()
@@ -51,7 +54,7 @@ class _Term:
         # Twicing enters the sums unweighted; bootstrapped, its residuals would count as noise twice.
         self.extra: Tensor | float = 0.0
 
-    def grow(self, targets: Tensor, forest: RandomForest, rng: np.random.Generator) -> None:
+    def grow(self, targets: Tensor, forest: RandomForest, final: bool, rng: np.random.Generator) -> None:
         """Choose splits on half of the clusters, and leave the other rows to fill the leaves."""
         arms = one_hot(self.arms, self.n_arms).float()
         outputs = (targets[:, None] * arms / arms.mean(0).clamp_min(1e-9).sqrt()).double().cpu().numpy()
@@ -74,11 +77,13 @@ class _Term:
         self.trees = Trees.freeze(fitted, targets.device)
         self.hierarchy = Hierarchy(self.trees)
         self._index(torch.as_tensor(splitting.T, device=targets.device))
-        shrinkage = self._choose_shrinkage(targets, rng)
-        tree = self.hierarchy.tree_of_node(targets.device)
-        self.shrinkage = self._per_node(shrinkage[tree // forest.trees_per_draw][:, None, None])
-        self.inverse_weight = 1 / (self._sums(self.bootstrap) + self.shrinkage)
-        self.inherited = self.shrinkage * self.inverse_weight
+        shrinkage, free_level = self._choose_shrinkage(targets, final, rng)
+        block = self.hierarchy.tree_of_node(targets.device) // forest.trees_per_draw
+        self.shrinkage = shrinkage[block, None, None]
+        self.shrinkage[self.hierarchy.roots][free_level[block[self.hierarchy.roots]]] = _NO_SHRINKAGE
+        weight = self._sums(self.bootstrap)
+        self.inverse_weight = 1 / (weight + self.shrinkage)
+        self.inherited = 1 / (1 + weight / self.shrinkage)
 
     def _index(self, splitting: Tensor) -> None:
         self.splitting = splitting
@@ -90,32 +95,45 @@ class _Term:
         every_cell = torch.arange(self.hierarchy.n_nodes * self.n_arms, device=cell.device)
         self.offsets = torch.searchsorted(cell, every_cell)
 
-    def _per_node(self, shrinkage: Tensor) -> Tensor:
-        shrinkage = shrinkage.expand(self.hierarchy.n_nodes, -1, -1).clone()
-        if self.free_level:
-            shrinkage[self.hierarchy.roots] = 1e-6
-        return shrinkage
-
     def _sums(self, values: Tensor) -> Tensor:
         """(node, arm, draw in block) sums over the rows that fill each tree."""
         sums = embedding_bag(self.members, values.flatten(0, 1), self.offsets, mode="sum")
         return self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
 
-    def _choose_shrinkage(self, targets: Tensor, rng: np.random.Generator) -> Tensor:
-        """For each block, the best on its own bootstrap of the rows that did not fill the leaves."""
-        grid = targets.new_tensor(_SHRINKAGES)
+    def _held_out_losses(self, targets: Tensor) -> Tensor:
+        """(row, shrinkage) squared errors of the trees whose leaves the row did not fill."""
         moments = torch.stack([self.weights * targets, self.weights], dim=1)
         sums, sizes = self._sums(moments.repeat(_BLOCKS, 1, 1)).split(1, dim=2)
-        shrinkage = self._per_node(grid[None, None])
+        shrinkage = targets.new_tensor(_SHRINKAGES).repeat(self.hierarchy.n_nodes, 1, 1)
+        if self.is_shared and self.holds_level:
+            shrinkage[self.hierarchy.roots] = _NO_SHRINKAGE
         values = self.hierarchy.pass_down(sums / (sizes + shrinkage), shrinkage / (sizes + shrinkage))
         votes = self.splitting.float()
         share = votes / votes.sum(1, keepdim=True).clamp_min(1)
         held_out = embedding_bag(self.cells, values.flatten(0, 1), mode="sum", per_sample_weights=share)
-        bootstrap = targets.new_tensor(
+        return (self.weights[:, None] * (targets[:, None] - held_out).square()).double()
+
+    def _choose_shrinkage(
+        self, targets: Tensor, final: bool, rng: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """For each block, the best on its own bootstrap of held-out rows, and whether its roots go free.
+
+        A group's forest that gains little is switched off in most blocks. The others then keep
+        the group's level free: a difference too small to detect can still add up over many refits.
+        """
+        losses = self._held_out_losses(targets)
+        bootstrap = losses.new_tensor(
             rng.exponential(size=(_BLOCKS, self.clusters.max() + 1))[:, self.clusters]
         )
-        losses = (bootstrap * self.weights).double() @ (targets[:, None] - held_out).square().double()
-        return grid[losses.argmin(1)] * _UNDERSMOOTHING
+        shrinkage = targets.new_tensor(_SHRINKAGES)[(bootstrap @ losses).argmin(1)] * _UNDERSMOOTHING
+        if self.is_shared:
+            return shrinkage, torch.full_like(shrinkage, self.holds_level, dtype=torch.bool)
+        totals = losses.sum(0) + 1e-30
+        alike = (_COST_OF_DIFFERING - len(losses) / 2 * (totals[-1] / totals.min()).log()).sigmoid().item()
+        # Until the last growth all blocks agree, or the free one would write its level into the targets.
+        merged = min(round(alike * _BLOCKS), _BLOCKS - 1) if final else _BLOCKS * round(alike)
+        shrinkage[:merged] = torch.inf
+        return shrinkage, shrinkage.isfinite() & (self.holds_level and alike > 0.5)
 
     def fill(self, targets: Tensor) -> None:
         own = self._sums((targets * self.bootstrap).add_(self.extra)).mul_(self.inverse_weight)
@@ -182,12 +200,12 @@ class RandomForest(Approximator):
             residuals[:, term.rows] -= term.fitted
         return residuals
 
-    def _sweep(self, targets: Tensor, regrow: bool = False) -> None:
+    def _sweep(self, targets: Tensor, regrow: bool = False, final: bool = False) -> None:
         residuals = self._residuals(targets)
         for name, term in self._terms.items():
             partial = residuals[:, term.rows] + term.fitted
             if regrow:
-                term.grow(partial.mean((0, 2)), self, self._rng)
+                term.grow(partial.mean((0, 2)), self, final, self._rng)
                 self._trees[name] = term.trees
             term.fill(partial)
             residuals[:, term.rows] = partial - term.fitted
@@ -201,7 +219,7 @@ class RandomForest(Approximator):
         # New splits should chase what the other forests cannot explain, not how far the targets moved.
         for _ in range(_SETTLING_SWEEPS if self._trees else 0):
             self._sweep(for_all_draws)
-        self._sweep(for_all_draws, regrow=True)
+        self._sweep(for_all_draws, regrow=True, final=final)
         for _ in range(_SETTLING_SWEEPS):
             self._sweep(for_all_draws)
         residuals = self._residuals(for_all_draws).mean((0, 2)) * self._design.weights.float()
