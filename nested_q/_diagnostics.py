@@ -92,15 +92,15 @@ def warn_if_out_of_range(q: Posterior, data: Transitions, gamma: float) -> None:
 def warn_of_near_ties(q: Posterior, groups: NDArray[np.int64], data: Transitions, gamma: float) -> None:
     if gamma == 0 or data.terminals[data.usable].all():
         return  # No maximum enters a target.
-    shares = np.bincount(groups, q.undecided) / np.bincount(groups)
+    shares = np.bincount(groups, q.prob_best.max(1) < 0.9) / np.bincount(groups)
     tied = [
-        f"{share:.0%} of {label!r}"
+        f"{share:.0%} of the states of group {label!r}"
         for share, label in zip(shares, data.group_labels, strict=True)
         if share > 0.5
     ]
     if tied:
         warn(
-            f"Near-ties: no action is best with probability 0.9 in {' and '.join(tied)} states. Noise then "
+            f"Near-ties: no action is best with probability 0.9 in {' and '.join(tied)}. Noise then "
             "biases the level of Q; the default backup corrects for that only roughly, and widens the "
             "intervals. Contrasts between actions are little affected.",
             NearTieWarning,

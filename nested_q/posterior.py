@@ -117,11 +117,6 @@ class Posterior(Draws):
         best = eligible == eligible.max(2, keepdims=True)
         return (best / best.sum(2, keepdims=True)).mean(0)
 
-    @property
-    def undecided(self) -> NDArray[np.bool_]:
-        """For each state, whether no action is best with probability 0.9."""
-        return self.prob_best.max(1) < 0.9
-
     def _position(self, action: Any) -> int:
         known = self.actions.tolist()
         if action not in known:
