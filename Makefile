@@ -20,7 +20,7 @@ lint: .venv/installed-extras
 
 gpu: .venv/installed-extras
 	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python benchmarks/devices.py
+	$(BIN)/python -m benchmarks.devices
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -30,5 +30,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev,shap]'
 	touch $@ .venv/installed

@@ -2,13 +2,15 @@
 
 import platform
 import time
+import warnings
 
 import click
 import torch
-from calibration.problems import NoiseColumns
 
 import nested_q as nq
-from nested_q.cli import APPROXIMATORS
+from nested_q._options import APPROXIMATORS
+
+from .problems import NoiseColumns
 
 
 @click.command()
@@ -18,7 +20,9 @@ from nested_q.cli import APPROXIMATORS
     show_default=True,
     help="Background episodes of 12 rows; a fifth as many are foreground.",
 )
-def main(episodes):
+def main(episodes: int) -> None:
+    warnings.simplefilter("ignore", nq.NearTieWarning)
+    small = NoiseColumns((20, 10)).sample(0)
     data = NoiseColumns((episodes, episodes // 5)).sample(0)
     devices = {"cpu": f"{platform.machine()}, {torch.get_num_threads()} threads"}
     if torch.cuda.is_available():
@@ -27,9 +31,7 @@ def main(episodes):
     for name, kind in APPROXIMATORS.items():
         for device in devices:
             model = nq.NFQI(getattr(nq.approximators, kind)(), device=device)
-            model.fit(
-                NoiseColumns((20, 10)).sample(0), callbacks=[lambda _: True]
-            )  # Loads libraries and kernels.
+            model.fit(small, callbacks=[lambda _: True])  # Loads libraries and kernels.
             start = time.perf_counter()
             model.fit(data)
             click.echo(

@@ -1,10 +1,15 @@
 from . import approximators as approximators
 from . import envs as envs
+from . import plots as plots
+from .comparison import Comparison as Comparison
+from .comparison import compare as compare
 from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
 from .errors import FitWarning as FitWarning
 from .errors import ModelFileError as ModelFileError
 from .errors import NearTieWarning as NearTieWarning
+from .explanation import Explanation as Explanation
+from .explanation import explain as explain
 from .model import NFQI as NFQI
 from .model import load as load
 from .posterior import Posterior as Posterior

@@ -22,6 +22,16 @@ class Backup(NamedTuple):
     """The mean over draws of `Design.twicing`."""
     description: str
 
+    def pessimistic(self, deviations: float) -> Backup:
+        """The same backup, with every action valued this many posterior standard deviations lower."""
+
+        def value(q: Tensor) -> Tensor:
+            spread = (q - q.mean(0)).square_().mean(0).sqrt_().nan_to_num_(0.0)
+            return self.value(q - deviations * spread)
+
+        description = f"pessimistic ({deviations:g} sd), {self.description}"
+        return Backup(value, self.twicing, description) if deviations else self
+
 
 def leaning(n_draws: int, like: Tensor) -> Tensor:
     """(draw,) each draw's fixed place from cautious (0) to bold (1), even over any run of draws."""

@@ -143,3 +143,19 @@ def codes(column: pd.Series, known: Sequence[Any]) -> NDArray[np.float64]:
 def label_array(known: Sequence[Any]) -> NDArray[Any]:
     """An array of labels that keeps each one's type."""
     return np.array(known, dtype=None if len({type(label) for label in known}) == 1 else object)
+
+
+def one_each(given: Any, index: pd.Index, name: Hashable) -> pd.Series:
+    """One label, or one per row in order, as a column."""
+    if np.ndim(given) and len(given) != len(index):
+        raise DataError(
+            f"There are {len(index)} states but {len(given)} {name} labels. Give one, or one each."
+        )
+    return pd.Series(list(given) if np.ndim(given) else [given] * len(index), index, dtype=object, name=name)
+
+
+def position_of(label: Any, known: Iterable[Any], what: str) -> int:
+    known = [plain(item) for item in known]
+    if np.ndim(label) or label not in known:
+        raise DataError(f"There is no {what} {label!r}. Use one of {listed(known)}.")
+    return known.index(label)

@@ -16,11 +16,12 @@ from ._files import replacing
 from .approximators import BayesianNeural, GaussianProcess, HierarchicalLinear, RandomForest
 from .envs import NestedDosing
 from .model import NFQI
+from .plots import _colours
 from .posterior import Posterior
 from .transitions import Transitions
 
 _GROUPS = {"background": (NestedDosing(0.0), 200), "foreground": (NestedDosing(1.0), 40)}
-_DOSES = {"no dose": "#0072B2", "low dose": "#E69F00", "high dose": "#CC79A7"}
+_DOSES = dict(zip(("no dose", "low dose", "high dose"), _colours(3), strict=True))
 _LEVELS = np.linspace(3, 5, 41)
 
 

@@ -23,9 +23,13 @@ def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
     warnings.warn(message, kind, stacklevel=4)
 
 
-def check_data(data: Transitions, gamma: float) -> None:
+def require_transitions(data: object) -> None:
     if not isinstance(data, Transitions):
         raise DataError(f"Expected Transitions, not {type(data).__name__}. See Transitions.from_frame.")
+
+
+def check_data(data: Transitions, gamma: float) -> None:
+    require_transitions(data)
     for label, counts in zip(data.group_labels, data.summary().itertuples(), strict=True):
         if not counts.rows_used:
             raise DataError(

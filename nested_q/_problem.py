@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ._bellman import leaning
 from ._loop import Problem, Successors
+from ._mask import require_an_action
 from ._perturbation import Perturbation
 from ._qfunction import QFunction
 from ._schemes import Phase
@@ -50,7 +51,7 @@ def build(
     counts = np.zeros((max(phase.fits.values()) + 1, len(data.action_labels)), dtype=np.int64)
     np.add.at(counts, (role[rows], data.actions[rows]), 1)
     states, groups, terminals = data.states[rows], data.groups[rows], data.terminals[rows]
-    next_states = np.where(terminals[:, None], states, data.next_states[rows])
+    next_states = data._successors[rows]
 
     inputs = earlier.inputs(states)
     design = Design(
@@ -66,11 +67,13 @@ def build(
     )
     distinct, of_row = np.unique(np.c_[role[rows], groups, next_states], axis=0, return_inverse=True)
     next_roles, next_groups, next_states = distinct[:, 0], distinct[:, 1].astype(np.int64), distinct[:, 2:]
-    if phase.shared:
-        frozen, offset = None, None if counts.any(0).all() else tensor(np.where(counts.any(0), 0.0, -np.inf))
-    else:
+    allowed = earlier.mask(next_states, next_groups)
+    allowed &= counts.any(0) if phase.shared else earlier.supported[next_groups]
+    require_an_action(allowed[of_row], data.index[rows], "the next state of row")
+    frozen, offset = None, None if allowed.all() else earlier.penalty(allowed)
+    if not phase.shared:
         frozen = taken(earlier(states, groups), design.actions)
-        offset = earlier(next_states, next_groups).add_(earlier.penalty(next_groups))
+        offset = earlier(next_states, next_groups).add_(earlier.penalty(allowed))
     covered = {
         c: slice(*np.searchsorted(next_roles, [c, c + 1]).tolist()) if c else slice(None)
         for c in design.components

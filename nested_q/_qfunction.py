@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ._mask import Mask
 from ._schema import Scaler
 from ._schemes import Phase
-from .approximators.base import Approximator
+from .approximators.base import Approximator, Parameter
 
 _CHUNK = 4096
 
@@ -23,6 +25,7 @@ class QFunction:
     stages: list[tuple[Phase, Approximator]]
     supported: NDArray[np.bool_]
     """(group, action): whether any row behind that group's Q took that action."""
+    mask: Mask
     n_draws: int
     device: torch.device
 
@@ -46,9 +49,29 @@ class QFunction:
                         q[:, rows] += approximator.predict(inputs, component)
         return q
 
-    def penalty(self, groups: NDArray[np.int64]) -> Tensor:
-        """(state, action): 0, or −inf where the action has no data behind it."""
-        return torch.as_tensor(np.where(self.supported[groups], 0.0, -np.inf), device=self.device)
+    def allowed(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """(state, action): whether the action has data behind it and is not forbidden."""
+        return self.supported[groups] & self.mask(states, groups)
+
+    def penalty(self, allowed: NDArray[np.bool_]) -> Tensor:
+        """What removes the other actions from a maximum when added to Q."""
+        return torch.as_tensor(np.where(allowed, 0.0, -np.inf), device=self.device)
+
+    def parameters(self, actions: Sequence[Any], groups: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
+        """Of all phases, by ArviZ group, under the given labels."""
+        merged: dict[str, dict[str, Parameter]] = {}
+        for phase, approximator in self.stages:
+            roles = range(max(phase.fits.values()) + 1)
+            members = [[groups[g] for g, role in phase.fits.items() if role == r] for r in roles]
+            labels = [
+                found[0] if len(found) == 1 else " + ".join(map(str, found)) or "none" for found in members
+            ]
+            prefix = f"{phase.name.replace(' ', '_')}_" if len(self.stages) > 1 else ""
+            for group, parameters in approximator.parameters(self.scaler.names, actions, labels).items():
+                for name, (draws, axes) in parameters.items():
+                    own_axes = {prefix + axis: values for axis, values in axes.items()}
+                    merged.setdefault(group, {})[prefix + name] = Parameter(draws, own_axes)
+        return merged
 
 
 def chunks(length: int) -> Iterator[slice]:

@@ -112,15 +112,11 @@ class Schema:
                 f"Say which group the states belong to: group= one of {_columns.listed(self.groups)}."
             )
         elif np.ndim(group) == 0:
-            if group is not None and group not in self.groups:
-                raise DataError(f"There is no group {group!r}. Use one of {_columns.listed(self.groups)}.")
-            return np.full(len(frame), 0 if group is None else self.groups.index(group))
-        elif len(group) != len(frame):
-            raise DataError(
-                f"There are {len(frame)} states but {len(group)} group labels. Give one, or one each."
+            return np.full(
+                len(frame), 0 if group is None else _columns.position_of(group, self.groups, "group")
             )
         else:
-            column = pd.Series(list(group), index=frame.index, name=self.group_column or "group")
+            column = _columns.one_each(group, frame.index, "group")
         return _columns.codes(_columns.complete(column, "Fill it in."), self.groups).astype(np.int64)
 
 

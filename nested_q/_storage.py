@@ -18,6 +18,7 @@ import torch
 from sklearn.base import clone
 
 from ._files import replacing
+from ._mask import Mask
 from ._qfunction import QFunction
 from ._schema import Scaler, Schema, StateColumn
 from ._schemes import phases
@@ -114,7 +115,9 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         approximator.set_state({name: torch.as_tensor(array, device=device) for name, array in own.items()})
         stages.append((phase, approximator))
     scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
-    q = QFunction(scaler, stages, arrays["supported"], manifest["draws"], device)
+    q = QFunction(
+        scaler, stages, arrays["supported"], Mask(settings["forbid"], schema), manifest["draws"], device
+    )
     expected = arrays["probe"]
     if not np.allclose(_probe(q), expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=True):
         raise ModelFileError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from ._columns import plain
 from ._files import replacing
 from .errors import DataError
 
@@ -30,12 +31,20 @@ def read_table(path: Path, text: Sequence[Any] = ()) -> pd.DataFrame:
     return frame.dropna(how="all")
 
 
-def label_in(column: pd.Series, typed: str | None) -> Any:
-    """The column's own value for what was typed on the command line, such as 0 for "0"."""
-    for value in column.dropna().unique():
-        if typed is not None and (str(value).casefold() == typed.casefold() and not isinstance(value, str)):
-            return value
-    return pd.to_numeric(typed, errors="coerce") if pd.api.types.is_float_dtype(column) else typed
+def label_in(known: Iterable[Any] | None, typed: str | None) -> Any:
+    """The label that was typed on the command line, such as 0 for "0". With no labels, the number.
+
+    What matches nothing stays as typed, for the caller to refuse.
+    """
+    if typed is None:
+        return None
+    number = plain(pd.to_numeric(typed, errors="coerce"))
+    if known is None:
+        return typed if pd.isna(number) else number
+    for label in map(plain, known):
+        if not isinstance(label, str) and (label == number or str(label).casefold() == typed.casefold()):
+            return label
+    return typed
 
 
 def _as_text(value: Any) -> Any:

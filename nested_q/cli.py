@@ -11,18 +11,10 @@ import click
 import nested_q as nq
 
 from ._files import check_writable
+from ._options import APPROXIMATORS, EXISTING_FILE, LEVEL, data_and_models, names, table_and_model_options
 
 if TYPE_CHECKING:
     import pandas as pd
-
-APPROXIMATORS = {
-    "linear": "HierarchicalLinear",
-    "neural": "BayesianNeural",
-    "gp": "GaussianProcess",
-    "forest": "RandomForest",
-}
-_EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
 class _Commands(click.Group):
@@ -39,14 +31,10 @@ class _Commands(click.Group):
                 raise click.ClickException(str(error)) from error
 
 
-def _names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:
-    return None if value is None else [name.strip() for name in value.split(",")]
-
-
 def _check_output(out: Path, *inputs: Path) -> None:
     check_writable(out)
     if out.exists() and any(out.samefile(path) for path in inputs):
-        raise click.UsageError(f"--out {out} is also an input, and would be overwritten.")
+        raise click.UsageError(f"{out} is also an input, and would be overwritten.")
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 110})
@@ -56,67 +44,95 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("table", type=_EXISTING_FILE)
-@click.option("--episode", required=True, metavar="COLUMN", help="Identifies an episode.")
-@click.option("--time", required=True, metavar="COLUMN", help="Orders an episode's rows.")
-@click.option(
-    "--state", required=True, metavar="COLUMN,...", callback=_names, help="Known before the action."
-)
-@click.option("--action", required=True, metavar="COLUMN", help="The decision.")
-@click.option("--reward", required=True, metavar="COLUMN", help="What followed the decision.")
-@click.option("--group", metavar="COLUMN", help="Each episode's group.")
-@click.option("--background", metavar="LABEL", help="The group that the others borrow from.")
-@click.option("--terminal", metavar="COLUMN", help="True where no value follows.")
-@click.option(
-    "--next-state", metavar="COLUMN,...", callback=_names, help="Explicit next states, in --state's order."
-)
-@click.option("--subject", metavar="COLUMN", help="The person behind several episodes.")
-@click.option(
-    "--categorical", metavar="COLUMN,...", callback=_names, help="State columns whose numbers are codes."
-)
-@click.option("--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them.")
+@table_and_model_options
 @click.option(
     "--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="The function class."
 )
-@click.option("--scheme", default="joint", help="joint, two-stage, pooled, separate or transfer.")
-@click.option("--gamma", type=click.FloatRange(0, 1), default=0.9, help="The discount.")
-@click.option("--draws", type=click.IntRange(2), help="Posterior draws.")
-@click.option("--q-range", type=float, nargs=2, metavar="LOW HIGH", help="Known bounds on Q.")
-@click.option("--perturbation", default="episode", help="What counts as independent: episode or row.")
-@click.option("--max-iter", type=click.IntRange(1), help="The most iterations.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="The same seed gives the same fit.")
-@click.option("--device", default="auto", help="auto, cpu or cuda.")
-@click.option("--level", type=_LEVEL, default=0.9, help="Of the printed intervals.")
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The model file to write.")
-def fit(table: Path, approximator: str, level: float, out: Path, **options: Any) -> None:
+def fit(approximator: str, level: float, out: Path, **options: Any) -> None:
     """Fit a model to a CSV TABLE with one row per decision."""
-    _check_output(out, table)
-    from ._columns import pick
+    _check_output(out, options["table"])
     from ._report import describe_fit
-    from ._tables import label_in, read_table
 
-    model = nq.NFQI(getattr(nq.approximators, APPROXIMATORS[approximator])())
-    model.set_params(**{name: options.pop(name) for name in model.get_params(deep=False) if name in options})
-    frame = read_table(table, text=[options["episode"], options["subject"]])
-    if options["group"] is not None:
-        options["background"] = label_in(pick(frame, options["group"]), options["background"])
-    data = nq.Transitions.from_frame(
-        frame, **{name: value for name, value in options.items() if value is not None}
-    )
-    model.fit(data).save(out)
+    data, models = data_and_models([approximator], **options)
+    model = models[approximator].fit(data)
+    model.save(out)
     click.echo(f"{describe_fit(model, data, level)}\n\nWrote {out}")
 
 
+def _approximators(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    given = [name for value in values for name in names(context, option, value) or ()]
+    return [click.Choice(list(APPROXIMATORS))(name, option, context) for name in given]
+
+
 @main.command()
-@click.argument("model_file", metavar="MODEL", type=_EXISTING_FILE)
-@click.argument("table", type=_EXISTING_FILE)
-@click.option("--level", type=_LEVEL, default=0.9, help="Of the intervals.")
+@table_and_model_options
+@click.option(
+    "--approximator",
+    multiple=True,
+    default=[",".join(APPROXIMATORS)],
+    callback=_approximators,
+    metavar="NAME,...",
+    help="The function classes to compare.",
+)
+@click.option("--folds", type=click.IntRange(2), default=5, help="Of the cross-validation.")
+@click.option("--jobs", type=click.IntRange(1), default=2, help="Fits to run at once.")
+@click.option("--out", type=Path, metavar="FILE", help="A CSV file to write the table to.")
+@click.option("--report", type=Path, metavar="FILE", help="An HTML page to write.")
+def compare(
+    approximator: list[str],
+    level: float,
+    folds: int,
+    jobs: int,
+    out: Path | None,
+    report: Path | None,
+    **options: Any,
+) -> None:
+    """Compare function classes on a CSV TABLE, by cross-validation within groups."""
+    outputs = [path for path in (out, report) if path is not None]
+    for path in outputs:
+        _check_output(path, options["table"])
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise click.UsageError("--out and --report name the same file.")
+    from ._tables import write_table
+
+    data, models = data_and_models(approximator, **options)
+    result = nq.compare(models, data, folds=folds, level=level, seed=options["seed"], n_jobs=jobs)
+    click.echo(result)
+    if out is not None:
+        write_table(out, [result.table])
+    if report is not None:
+        result.report(report)
+    for path in outputs:
+        click.echo(f"Wrote {path}", err=True)
+
+
+@main.command()
+@click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
+@click.argument("table", type=EXISTING_FILE)
+@click.option(
+    "--rule", type=click.Choice(["mean", "lcb", "thompson", "keep"]), default="mean", help="How to recommend."
+)
+@click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps.")
+@click.option("--level", type=LEVEL, default=0.9, help="Of the intervals, and of the rules lcb and keep.")
+@click.option("--seed", type=click.IntRange(0), help="Of --rule thompson; by default the model's.")
 @click.option("--device", default="cpu", help="auto, cpu or cuda.")
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The CSV file to write.")
-def predict(model_file: Path, table: Path, level: float, device: str, out: Path) -> None:
+def predict(
+    model_file: Path,
+    table: Path,
+    rule: str,
+    usual: str | None,
+    level: float,
+    seed: int | None,
+    device: str,
+    out: Path,
+) -> None:
     """Write Q and its interval for every row of a CSV TABLE and every action."""
     _check_output(out, model_file, table)
-    from ._tables import read_table, write_table
+    import numpy as np
+
+    from ._tables import label_in, read_table, write_table
 
     model = nq.load(model_file, device)
     frame = read_table(table, text=model._schema.text_columns)
@@ -125,11 +141,13 @@ def predict(model_file: Path, table: Path, level: float, device: str, out: Path)
             f"{table} has no column {model._schema.group_column!r}, which gives each row's group."
         )
 
-    def lines(q: nq.Posterior) -> pd.DataFrame:
-        summary = q.summary(level).drop(columns="sd")
-        return summary.assign(recommended=(q.recommend()[:, None] == q.actions).ravel())
+    kept, rng = label_in(model.actions_, usual), np.random.default_rng(model.seed if seed is None else seed)
 
-    write_table(out, map(lines, model._posterior_chunks(frame, None)))
+    def lines(q: nq.Posterior) -> pd.DataFrame:
+        chosen = q.recommend(rule, level=level, usual=kept, seed=rng)
+        return q.summary(level).drop(columns="sd").assign(recommended=(chosen[:, None] == q.actions).ravel())
+
+    write_table(out, (lines(q) for _, q in model._posterior_chunks(frame, None)))
     kind = model.posterior(frame[:1]).interval(level).description
     click.echo(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
 

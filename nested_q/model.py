@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import asdict, dataclass, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -20,14 +18,16 @@ from threadpoolctl import threadpool_limits
 from tqdm.auto import tqdm
 
 from . import _arviz, _diagnostics, _problem, _storage
-from ._bellman import BACKUPS
-from ._columns import label_array
+from ._bellman import BACKUPS, Backup
+from ._columns import label_array, one_each
 from ._loop import Step, iterate
+from ._mask import Mask, Rules, require_an_action
 from ._perturbation import Perturbation, has_few_subjects
 from ._qfunction import QFunction, chunks
 from ._schema import Scaler, Schema
-from ._schemes import SCHEMES, phases
-from .approximators.base import Approximator, Parameter, require_choice, require_counts
+from ._schemes import phases
+from ._settings import check_settings, resolve_device
+from .approximators.base import Approximator, Parameter
 from .posterior import Draws, Posterior
 from .transitions import Transitions
 
@@ -52,6 +52,10 @@ class NFQI(BaseEstimator):
         q_range: Known bounds on Q, to which the targets and the draws are clipped.
         perturbation: What counts as independent: each "row", or each "episode" (subject, if given).
         backup: How a draw values the next state: "debiased" corrects the "max" for near-ties.
+        pessimism: Value each next action this many posterior standard deviations lower, so that the
+            policy avoids states with little data. Q is then a cautious value, no longer an estimate of Q*.
+        forbid: Rules (action, condition, ...), such as [("raise", ("dose_mg", ">=", 120))]. Where all of a
+            rule's conditions hold, its action is neither recommended nor counted on in the future.
         tol: Stop within this distance of the fixed point, in standard deviations of the reward.
         max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000.
         seed: The same seed gives the same fit; None gives a new one each time.
@@ -73,6 +77,8 @@ class NFQI(BaseEstimator):
         q_range: tuple[float, float] | None = None,
         perturbation: str = "episode",
         backup: str = "debiased",
+        pessimism: float = 0.0,
+        forbid: Rules | None = None,
         tol: float = 0.01,
         max_iter: int | None = None,
         seed: int | None = 0,
@@ -85,6 +91,8 @@ class NFQI(BaseEstimator):
         self.q_range = q_range
         self.perturbation = perturbation
         self.backup = backup
+        self.pessimism = pessimism
+        self.forbid = forbid
         self.tol = tol
         self.max_iter = max_iter
         self.seed = seed
@@ -95,30 +103,6 @@ class NFQI(BaseEstimator):
     _fitted_with: dict[str, Any]
     """The settings at the time of the fit, which a later `set_params` must not change."""
     history_: pd.DataFrame
-
-    def _check_settings(self) -> None:
-        if not isinstance(self.approximator, Approximator):
-            raise ValueError(
-                f"approximator must be an instance such as GaussianProcess(), not {self.approximator!r}."
-            )
-        if not (isinstance(self.gamma, Real) and 0 <= self.gamma <= 1):
-            raise ValueError(f"gamma must be a number from 0 to 1, not {self.gamma!r}.")
-        if not (isinstance(self.tol, Real) and self.tol > 0):
-            raise ValueError(f"tol must be a positive number, not {self.tol!r}.")
-        require_choice("scheme", self.scheme, tuple(SCHEMES))
-        require_choice("perturbation", self.perturbation, ("row", "episode"))
-        require_choice("backup", self.backup, tuple(BACKUPS))
-        require_counts(
-            **{name: n for name in ("draws", "max_iter") if (n := getattr(self, name)) is not None}
-        )
-        if self.draws == 1:
-            raise ValueError("draws must be at least 2, since one draw has no spread.")
-        if self.seed is not None and not (isinstance(self.seed, int | np.integer) and self.seed >= 0):
-            raise ValueError(f"seed must be None or a whole number from 0, not {self.seed!r}.")
-        if self.q_range is not None and not (
-            np.shape(self.q_range) == (2,) and -math.inf < self.q_range[0] < self.q_range[1] < math.inf
-        ):
-            raise ValueError(f"q_range must be finite (low, high) with low < high, not {self.q_range!r}.")
 
     def fit(
         self,
@@ -133,7 +117,7 @@ class NFQI(BaseEstimator):
             callbacks: Called after each iteration. One that returns True ends the current phase.
             progress: Show a progress bar on stderr; None shows it on a terminal only.
         """
-        self._check_settings()
+        check_settings(self)
         _diagnostics.check_data(data, self.gamma)
         fitting = copy(self)
         # NumPy's idle BLAS threads would spin against torch's.
@@ -158,13 +142,15 @@ class NFQI(BaseEstimator):
             scaler=Scaler.learn(data.schema.columns, data.states),
             stages=[],
             supported=_problem.supported_actions(data, plan),
+            mask=Mask(self.forbid, data.schema),
             n_draws=int(self.draws or self.approximator.default_draws),
             device=resolve_device(self.device),
         )
+        require_an_action(self._q.allowed(data.states, data.groups), data.index)
         noise_rng, *phase_rngs = np.random.default_rng(self.seed).spawn(1 + len(plan))
         perturbation = Perturbation.draw(data, self.perturbation, self._q.n_draws, noise_rng)
         q_range = None if self.q_range is None else (float(self.q_range[0]), float(self.q_range[1]))
-        backup, history = BACKUPS[self.backup], []
+        backup, history = self._backup, []
         for phase, rng in zip(plan, phase_rngs, strict=True):
             problem = _problem.build(
                 data, phase, self._q, perturbation, backup.twicing, float(self.gamma), q_range
@@ -208,9 +194,13 @@ class NFQI(BaseEstimator):
         return bool(self.history_.groupby("phase")["converged"].last().all())
 
     @property
+    def _backup(self) -> Backup:
+        return BACKUPS[self._fitted_with["backup"]].pessimistic(float(self._fitted_with["pessimism"]))
+
+    @property
     def _method(self) -> str:
         settings = self._fitted_with
-        recursion = f"a {BACKUPS[settings['backup']].description} Bellman recursion per draw"
+        recursion = f"a {self._backup.description} Bellman recursion per draw"
         return f"{settings['approximator'].method}, {recursion}, perturbed by {settings['perturbation']}"
 
     def _parse(self, states: Any, group: Any) -> tuple[NDArray[np.float64], NDArray[np.int64], pd.Index]:
@@ -218,21 +208,32 @@ class NFQI(BaseEstimator):
         frame = self._schema.as_frame(states)
         return self._schema.parse(frame), self._schema.group_codes(group, frame), frame.index
 
+    def _parse_logged(self, data: Transitions) -> tuple[NDArray[np.float64], NDArray[np.int64], pd.Index]:
+        """In this model's codes, which data from another table may not share."""
+        _diagnostics.require_transitions(data)
+        return self._parse(
+            data.schema.decode(data.states, data.index), label_array(data.group_labels)[data.groups]
+        )
+
     def _draws(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> torch.Tensor:
         q, q_range = self._q(states, groups), self._fitted_with["q_range"]
         return q if q_range is None else q.clamp_(*q_range)
 
+    def _values(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> NDArray[np.float64]:
+        """(draw, state) values, as the loop takes them."""
+        q = self._draws(states, groups) + self._q.penalty(self._q.allowed(states, groups))
+        return self._backup.value(q).cpu().numpy()
+
     def _posterior(
         self, states: NDArray[np.float64], groups: NDArray[np.int64], index: pd.Index
     ) -> Posterior:
-        draws = self._draws(states, groups).cpu().numpy()
-        return Posterior(draws, index, self._method, label_array(self.actions_), self._q.supported[groups])
+        draws, allowed = self._draws(states, groups).cpu().numpy(), self._q.allowed(states, groups)
+        return Posterior(draws, index, self._method, label_array(self.actions_), allowed)
 
-    def _posterior_chunks(self, states: Any, group: Any) -> Iterator[Posterior]:
+    def _posterior_chunks(self, states: Any, group: Any) -> Iterator[tuple[slice, Posterior]]:
         parsed, groups, index = self._parse(states, group)
-        return (
-            self._posterior(parsed[rows], groups[rows], index[rows]) for rows in chunks(max(1, len(index)))
-        )
+        for rows in chunks(max(1, len(index))):
+            yield rows, self._posterior(parsed[rows], groups[rows], index[rows])
 
     def posterior(self, states: Any, group: Any = None) -> Posterior:
         """Joint draws of Q.
@@ -257,18 +258,22 @@ class NFQI(BaseEstimator):
         rule: str = "mean",
         *,
         level: float = 0.9,
+        usual: Any = None,
         seed: int | None = None,
     ) -> NDArray[Any]:
-        """The recommended action's label for each state.
+        """The recommended action's label for each state. `Posterior.recommend` describes the rules.
 
         Args:
-            rule: "mean" takes the highest posterior mean, "lcb" the highest lower end of the
-                `level` interval, and "thompson" the best action in a random draw for each state.
             seed: For "thompson"; None takes the model's. Vary it between calls to explore.
         """
-        rng = np.random.default_rng(self.seed if seed is None else seed)
+        check_is_fitted(self)
+        rng, frame = np.random.default_rng(self.seed if seed is None else seed), self._schema.as_frame(states)
+        each = None if usual is None else one_each(usual, frame.index, "usual").to_numpy()
         return np.concatenate(
-            [q.recommend(rule, level=level, seed=rng) for q in self._posterior_chunks(states, group)]
+            [
+                q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)
+                for rows, q in self._posterior_chunks(frame, group)
+            ]
         )
 
     def summary(self, data: Transitions, level: float = 0.9) -> pd.DataFrame:
@@ -277,16 +282,14 @@ class NFQI(BaseEstimator):
 
         The interval is for those states: it leaves out the sampling of the states themselves.
         """
-        frame, labels = data.schema.decode(data.states), label_array(data.group_labels)[data.groups]
-        states, groups, _ = self._parse(frame, labels)
-        recommended = self.predict(frame, labels)
-        present, backup = np.unique(groups), BACKUPS[self._fitted_with["backup"]].value
+        states, groups, _ = self._parse_logged(data)
+        recommended = self.predict(self._schema.decode(states), label_array(self.groups_)[groups])
+        present = np.unique(groups)
         values = np.zeros((self._q.n_draws, len(present)))
         for column, group in enumerate(present):
             first = np.flatnonzero(data.starts & (groups == group))
             for rows in (first[chunk] for chunk in chunks(len(first))):
-                q = self._draws(states[rows], groups[rows]) + self._q.penalty(groups[rows])
-                values[:, column] += backup(q).sum(1).cpu().numpy() / len(first)
+                values[:, column] += self._values(states[rows], groups[rows]).sum(1) / len(first)
         index = pd.Index([self.groups_[group] for group in present], name="group")
         lower, upper = interval = Draws(values, index, self._method).interval(level)
         table = pd.DataFrame({"value": values.mean(0), "lower": lower, "upper": upper}, index=index)
@@ -297,21 +300,7 @@ class NFQI(BaseEstimator):
 
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
         check_is_fitted(self)
-        merged: dict[str, dict[str, Parameter]] = {}
-        for phase, approximator in self._q.stages:
-            roles = range(max(phase.fits.values()) + 1)
-            members = [[self.groups_[g] for g, role in phase.fits.items() if role == r] for r in roles]
-            labels = [
-                found[0] if len(found) == 1 else " + ".join(map(str, found)) or "none" for found in members
-            ]
-            prefix = f"{phase.name.replace(' ', '_')}_" if len(self._q.stages) > 1 else ""
-            for group, parameters in approximator.parameters(
-                self._q.scaler.names, self.actions_, labels
-            ).items():
-                for name, (draws, axes) in parameters.items():
-                    own_axes = {prefix + axis: values for axis, values in axes.items()}
-                    merged.setdefault(group, {})[prefix + name] = Parameter(draws, own_axes)
-        return merged
+        return self._q.parameters(self.actions_, self.groups_)
 
     def to_arviz(self) -> Any:
         """The approximator's coefficients and scales, where it has any, as `HierarchicalLinear` does."""
@@ -344,17 +333,3 @@ def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence
     model = clone(NFQI(**{**contents.settings, "device": device}))
     model._fitted_with, model._schema, model._q, model.history_ = contents
     return model
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device must be 'auto', 'cpu' or 'cuda', not {name!r}.") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device={name!r} was asked for, but torch finds no such GPU. Use 'cpu' or 'auto'.")
-    if device.type == "mps":
-        raise ValueError("Apple's GPUs lack the float64 arithmetic that a fit needs. Use device='cpu'.")
-    return device

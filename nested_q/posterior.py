@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ._arviz import export
-from ._columns import listed
-from .approximators.base import Parameter
+from ._columns import codes, complete, flags, listed, one_each, pick, position_of
+from ._html import captioned
+from ._mask import require_an_action
+from .approximators.base import Parameter, require_choice
 from .errors import DataError
 
 Array = NDArray[np.float64]
+
+RULES = ("mean", "lcb", "thompson", "keep")
 
 
 class Interval(tuple[Array, Array]):
@@ -93,9 +97,15 @@ class Draws:
         """One line per state. `attrs["interval"]` says what the interval is."""
         return self._table(level, {"row": self.index.to_flat_index()}, {"prob_positive": self.prob_positive})
 
-    def __repr__(self) -> str:
+    def _shown(self) -> tuple[str, pd.DataFrame]:
         table = self.summary()
-        return f"{len(self.draws)} draws; {table.attrs['interval']}\n{table}"
+        return f"{len(self.draws)} draws; {table.attrs['interval']}", table
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self._shown()))
+
+    def _repr_html_(self) -> str:
+        return captioned(*self._shown())
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,7 +118,24 @@ class Posterior(Draws):
     """(state, action): False where an action may not be recommended."""
 
     def _eligible(self, values: Array) -> Array:
+        require_an_action(self.allowed, self.index)
         return np.where(self.allowed, values, -np.inf)
+
+    def restrict(self, allowed: ArrayLike) -> Posterior:
+        """The same draws, choosing only among `allowed`: booleans shaped (state, action) or (action,).
+
+        A frame is matched by action label. This restricts the present choice; for a restriction that
+        also holds in the future, see `NFQI(forbid=...)`.
+        """
+        if isinstance(allowed, pd.DataFrame):
+            allowed = np.column_stack([flags(pick(allowed, action)) for action in self.actions.tolist()])
+        mask = np.asarray(allowed)
+        if mask.dtype != bool or mask.shape not in (self.allowed.shape, self.allowed.shape[1:]):
+            raise DataError(
+                f"allowed must hold booleans shaped {self.allowed.shape}, for the actions "
+                f"{listed(self.actions)}; got {mask.dtype} shaped {mask.shape}."
+            )
+        return replace(self, allowed=self.allowed & mask)
 
     @property
     def prob_best(self) -> Array:
@@ -117,32 +144,64 @@ class Posterior(Draws):
         best = eligible == eligible.max(2, keepdims=True)
         return (best / best.sum(2, keepdims=True)).mean(0)
 
-    def _position(self, action: Any) -> int:
-        known = self.actions.tolist()
-        if action not in known:
-            raise DataError(f"There is no action {action!r}. Use one of {listed(known)}.")
-        return known.index(action)
+    def _of(self, chosen: NDArray[np.int64]) -> Array:
+        """(draw, state, 1) draws of one chosen action in each state."""
+        return np.take_along_axis(self.draws, chosen[None, :, None], axis=2)
+
+    def plausible(self, level: float = 0.9) -> NDArray[np.bool_]:
+        """(state, action): the allowed actions that are not worse than the best with probability `level`.
+
+        The best is the one with the highest posterior mean, and is always among them.
+        """
+        check_level(level)
+        best = self._of(self._eligible(self.mean).argmax(1))
+        return self.allowed & ((best > self.draws).mean(0) < level)
 
     def contrast(self, action: Any, baseline: Any) -> Draws:
         """Q(action) − Q(baseline) at each state, draw by draw."""
-        difference = self.draws[:, :, self._position(action)] - self.draws[:, :, self._position(baseline)]
-        return Draws(difference, self.index, self.method)
+        own, other = (
+            self.draws[:, :, position_of(label, self.actions, "action")] for label in (action, baseline)
+        )
+        return Draws(own - other, self.index, self.method)
+
+    def _challengers(self, usual: Any, level: float) -> NDArray[np.bool_]:
+        """(state, action): the usual action, and those that may replace it."""
+        check_level(level)
+        column = complete(one_each(usual, self.index, "usual"), "Name the usual action.")
+        kept = codes(column, self.actions.tolist()).astype(np.int64)
+        is_usual = kept[:, None] == np.arange(len(self.actions))
+        is_ruled_out = ~self.allowed[is_usual]
+        return is_usual | is_ruled_out[:, None] | ((self.draws > self._of(kept)).mean(0) >= level)
 
     def recommend(
-        self, rule: str = "mean", *, level: float = 0.9, seed: int | np.random.Generator | None = None
+        self,
+        rule: str = "mean",
+        *,
+        level: float = 0.9,
+        usual: Any = None,
+        seed: int | np.random.Generator | None = None,
     ) -> NDArray[Any]:
-        """A label for each state; see `NFQI.predict` for the rules."""
-        if rule == "mean":
-            score = self.mean
-        elif rule == "lcb":
+        """An allowed action's label for each state.
+
+        Args:
+            rule: "mean" takes the highest posterior mean, "lcb" the highest lower end of the `level`
+                interval, and "thompson" the best action in a random draw for each state. "keep" takes
+                the `usual` action, unless others are better with probability `level` or it is not
+                allowed; then the one of those with the highest mean.
+            usual: One label, or one per state.
+        """
+        require_choice("rule", rule, RULES)
+        if (rule == "keep") != (usual is not None):
+            raise ValueError("rule='keep' needs the usual action as usual=, and no other rule takes one.")
+        score = self.mean
+        if rule == "lcb":
             score = self.interval(level)[0]
         elif rule == "thompson":
             n_draws, n_states = self.draws.shape[:2]
-            score = self.draws[
-                np.random.default_rng(seed).integers(n_draws, size=n_states), np.arange(n_states)
-            ]
-        else:
-            raise ValueError(f"rule must be 'mean', 'lcb' or 'thompson', not {rule!r}.")
+            chosen = np.random.default_rng(seed).integers(n_draws, size=n_states)
+            score = self.draws[chosen, np.arange(n_states)]
+        elif rule == "keep":
+            score = np.where(self._challengers(usual, level), score, -np.inf)
         return self.actions[self._eligible(score).argmax(1)]
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
@@ -151,7 +210,10 @@ class Posterior(Draws):
             "row": self.index.to_flat_index().repeat(len(self.actions)),
             "action": np.tile(self.actions, len(self.index)),
         }
-        return self._table(level, keys, {"prob_best": self.prob_best})
+        # A state where nothing is allowed still has a Q to show.
+        stuck = ~self.allowed.any(1, keepdims=True)
+        prob_best = np.where(stuck, np.nan, replace(self, allowed=self.allowed | stuck).prob_best)
+        return self._table(level, keys, {"prob_best": prob_best})
 
     def to_arviz(self) -> Any:
         """The draws as the variable `Q` of one chain, with dimensions `state` and `action`."""

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import _columns
 from ._columns import complete, pick, refuse
+from ._html import captioned
 from ._schema import Schema, StateColumn
 from .errors import DataError, DataWarning
 
@@ -209,6 +210,9 @@ class Transitions:
     def __repr__(self) -> str:
         return f"Transitions of {_columns.listed(self.schema.names)}\n{self.summary().to_string()}"
 
+    def _repr_html_(self) -> str:
+        return captioned(f"Transitions of {_columns.listed(self.schema.names)}", self.summary())
+
     @property
     def action_labels(self) -> tuple[Any, ...]:
         return self.schema.actions
@@ -222,6 +226,11 @@ class Transitions:
     def usable(self) -> NDArray[np.bool_]:
         """Rows with a Bellman target: all but the last rows of truncated episodes with no next state."""
         return self.terminals | ~np.isnan(self.next_states[:, 0])
+
+    @property
+    def _successors(self) -> NDArray[np.float64]:
+        """The next states, where a terminal row stands in for its own."""
+        return np.where(self.terminals[:, None], self.states, self.next_states)
 
     @property
     def starts(self) -> NDArray[np.bool_]:
@@ -260,8 +269,8 @@ class Transitions:
 
     def folds(self, n_folds: int = 5, *, seed: int = 0) -> Iterator[tuple[Transitions, Transitions]]:
         """Training and test parts for cross-validation, split as in `split`."""
-        if n_folds < 2:
-            raise ValueError(f"n_folds must be at least 2, not {n_folds!r}.")
+        if not isinstance(n_folds, int | np.integer) or n_folds < 2:
+            raise ValueError(f"The number of folds must be a whole number of at least 2, not {n_folds!r}.")
         dealt = np.concatenate(self._shuffled_subjects(n_folds, seed))
         return (self._partition(dealt[fold::n_folds]) for fold in range(n_folds))
 
@@ -285,7 +294,7 @@ class Transitions:
         held = np.isin(self.subjects, held_subjects)
         return self._take(~held), self._take(held)
 
-    def _take(self, rows: NDArray[np.bool_]) -> Transitions:
+    def _take(self, rows: NDArray[Any] | slice) -> Transitions:
         return replace(
             self, **{f.name: getattr(self, f.name)[rows] for f in fields(self) if f.name != "schema"}
         )

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import matplotlib
 import pytest
 import torch
 from hypothesis import settings
@@ -11,6 +12,7 @@ settings.load_profile("quick")
 # The suite runs one worker per core.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+matplotlib.use("agg")
 
 
 def pytest_runtest_setup(item):

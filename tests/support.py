@@ -1,5 +1,6 @@
 """Small problems with independent answers, shared by the tests."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import nested_q as nq
 from nested_q.approximators import BayesianNeural, Design, GaussianProcess, HierarchicalLinear, RandomForest
 
 ROOT = Path(__file__).parents[1]
+STATES, ACTIONS, GAMMA = 4, 2, 0.8
 
 QUICK = {
     "linear": HierarchicalLinear(),
@@ -55,6 +57,56 @@ def trial_table(patients=40, seed=0):
 
 def trial(frame=None, **changes):
     return nq.Transitions.from_frame(trial_table() if frame is None else frame, **(COLUMNS | changes))
+
+
+def tabular(n_groups=2, repeats=(30, 10, 10)):
+    """Each cell has a reward and two equally likely next states; state 0 under action 0 ends."""
+    rng = np.random.default_rng(0)
+    rewards = rng.uniform(0, 1, (n_groups, STATES, ACTIONS))
+    moves = rng.integers(STATES, size=(n_groups, STATES, ACTIONS, 2))
+    rows = [
+        (g, s, a, moves[g, s, a, branch])
+        for g, s, a, branch in itertools.product(range(n_groups), range(STATES), range(ACTIONS), range(2))
+        for _ in range(repeats[g])
+    ]
+    g, s, a, following = np.array(rows).T
+    return nq.Transitions.from_arrays(
+        states=s,
+        actions=a,
+        rewards=rewards[g, s, a],
+        next_states=following,
+        terminals=(s == 0) & (a == 0),
+        groups=g,
+        background=0,
+        categorical="x0",
+    )
+
+
+def value_iteration(data, groups, allowed=True):
+    """Q* of the empirical process on the rows of these groups."""
+    rows = np.isin(data.groups, groups)
+    cell = (data.states[rows, 0].astype(int), data.actions[rows])
+    following = np.nan_to_num(data.next_states[rows, 0]).astype(int)
+    counts, q = np.zeros((STATES, ACTIONS)), np.zeros((STATES, ACTIONS))
+    np.add.at(counts, cell, 1)
+    for _ in range(200):
+        sums = np.zeros_like(q)
+        np.add.at(
+            sums,
+            cell,
+            data.rewards[rows]
+            + GAMMA * ~data.terminals[rows] * np.where(allowed, q, -np.inf).max(1)[following],
+        )
+        q = sums / counts
+    return q
+
+
+def posterior(draws, allowed=True):
+    draws = np.asarray(draws, dtype=float)
+    actions = np.array(["a", "b", "c"][: draws.shape[2]])
+    return nq.Posterior(
+        draws, pd.RangeIndex(draws.shape[1]), "test", actions, np.broadcast_to(allowed, draws.shape[1:])
+    )
 
 
 def regression_design(inputs, actions, groups, draws, seed=0):

@@ -1,19 +1,23 @@
 """A quick slice of the calibration study, and checks of the study itself."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pandas as pd
 import pytest
-from calibration import run, targets
-from calibration.cells import PROBLEMS, Cell
-from calibration.problems import GAMMA
 from support import trial
 
 import nested_q as nq
+from benchmarks import resumable
+from benchmarks.calibration import measure, targets
+from benchmarks.calibration.cells import PROBLEMS, Cell
+from benchmarks.problems import GAMMA
 from nested_q.approximators import HierarchicalLinear
 
 
 def fits(cell, data_sets):
-    return run.as_table([run.trial(cell, seed) for seed in range(500, 500 + data_sets)])
+    tasks = [asdict(cell) | {"seed": seed} for seed in range(500, 500 + data_sets)]
+    return measure.as_table([task | measure.trial(**task) for task in tasks])
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,7 @@ def test_at_exact_ties_the_default_backup_covers_where_the_plain_maximum_does_no
 
 
 def test_near_ties_warn_and_a_clear_lead_does_not():
-    assert not run.trial(Cell("lead 1", "linear"), 500)["warned"]
+    assert not fits(Cell("lead 1", "linear"), 1).warned.any()
     with pytest.warns(nq.NearTieWarning, match="of the states of group 'typical'"):
         nq.NFQI(HierarchicalLinear()).fit(trial(state=["site"]))
 
@@ -66,14 +70,23 @@ def test_groups_that_do_not_differ_share_their_data_and_their_policy():
 
 
 def test_a_run_that_was_cut_off_resumes(tmp_path):
-    path, cells = tmp_path / "fits.jsonl", [Cell("lead 1", "linear")]
-    run.run(cells, path, first_seed=0, share=0.06, jobs=1)
-    whole, first_line = run.read(path), path.read_text().splitlines()[0]
-    path.write_text(path.read_text()[: len(first_line) + 40])
-    run.run(cells, path, first_seed=0, share=0.06, jobs=1)
-    assert path.read_text().splitlines()[0] == first_line
-    assert whole.seed.nunique() == 3
-    pd.testing.assert_frame_equal(run.read(path).drop(columns="seconds"), whole.drop(columns="seconds"))
+    path, tasks, calls = tmp_path / "fits.jsonl", [{"n": n} for n in range(3)], []
+
+    def square(n):
+        calls.append(n)
+        return {"square": n * n}
+
+    resumable.run(square, tasks, path, jobs=1)
+    path.write_text(path.read_text()[:-5])
+    assert resumable.run(square, tasks, path, jobs=1) == [{"n": n, "square": n * n} for n in range(3)]
+    assert calls == [0, 1, 2, 2]
+
+
+def test_the_regret_of_always_giving_up_the_lead():
+    problem = PROBLEMS["lead 0.5"]
+    assert problem.regret(lambda states: problem.optimal_q(states, 0).argmax(1), 0, seed=0) == 0
+    worst = problem.regret(lambda states: problem.optimal_q(states, 0).argmin(1), 0, seed=0)
+    assert worst == pytest.approx(0.5 / (1 - GAMMA), rel=0.02)
 
 
 def test_the_error_of_a_ratio_matches_its_spread_over_studies():

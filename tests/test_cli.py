@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from support import trial, trial_table
 
 import nested_q as nq
-from nested_q.approximators import HierarchicalLinear
+from nested_q.approximators import HierarchicalLinear, RandomForest
 from nested_q.cli import main
 
 FIT = (
@@ -17,6 +17,7 @@ FIT = (
     "--group kidney "
     "--background typical --terminal left --approximator linear --gamma 0.5 --out model.nq"
 )
+COMPARE = FIT.replace("fit", "compare").replace("linear", "linear,forest").replace("model.nq", "scores.csv")
 PREDICT = "predict model.nq table.csv --out q.csv"
 
 
@@ -60,6 +61,28 @@ def test_a_background_that_is_not_text(labels, typed):
     assert nq.load("model.nq").groups_ == labels
 
 
+def test_compare_matches_the_library(folder):
+    printed = run(COMPARE + " --draws 16 --folds 3 --jobs 1 --seed 3 --report report.html").stdout
+    classes = {"linear": HierarchicalLinear(), "forest": RandomForest()}
+    models = {name: nq.NFQI(kind, gamma=0.5, draws=16, seed=3) for name, kind in classes.items()}
+    expected = nq.compare(models, trial(), folds=3, seed=3).table.drop(columns="seconds")
+    pd.testing.assert_frame_equal(pd.read_csv("scores.csv").drop(columns="seconds"), expected, atol=1e-3)
+    assert f"{expected['error'][0]:.3g}" in printed
+    assert "Lowest error" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_rules_and_forbidden_actions_with_labels_that_are_numbers():
+    frame = trial_table().assign(dose=lambda table: table["dose"].map({"none": -1, "low": 0, "high": 10}))
+    frame.to_csv("table.csv", index=False)
+    run(FIT + " --forbid 10 level '<' -1.5 --forbid -1 kidney == renal --pessimism 0.5")
+    model = nq.load("model.nq")
+    assert model.forbid == [(10, ("level", "<", -1.5)), (-1, ("kidney", "==", "renal"))]
+    assert model.pessimism == 0.5
+    run(PREDICT + " --rule keep --usual 0 --level 0.8")
+    chosen = pd.read_csv("q.csv").query("recommended")["action"]
+    assert chosen.tolist() == model.predict(frame, rule="keep", usual=0, level=0.8).tolist()
+
+
 def test_labels_stay_text():
     frame = trial_table().replace({"none": "None", "high": "=1+1", "north": "01"})
     frame.to_csv("table.csv", index=False, encoding="utf-8-sig", lineterminator="\r\n")
@@ -77,6 +100,10 @@ def test_labels_stay_text():
         (FIT.replace("model.nq", "nowhere/model.nq"), "no folder nowhere"),
         (FIT.replace("model.nq", "table.csv"), "also an input"),
         (FIT + " --scheme both", "scheme must be one of"),
+        (FIT + " --forbid high level '>' many", "Give a number"),
+        (COMPARE.replace("forest", "tree"), "'tree' is not one of"),
+        (COMPARE + " --report nowhere/report.html", "no folder nowhere"),
+        (COMPARE + " --report scores.csv", "the same file"),
         ("predict table.csv table.csv --out q.csv", "not a nested-q model"),
     ],
 )

@@ -61,7 +61,11 @@ def test_an_iteration_stays_on_the_device(approximator, q_range):
     q = replace(captured[-1], stages=[(phase, moved)], device=META)
     with OneDevice(), torch.no_grad():
         moved.refit(torch.empty(10, data.usable.sum(), dtype=torch.float64, device=META))
-        values = _bellman.debiased(q(data.states, data.groups) + q.penalty(data.groups))
+        values = (
+            _bellman.BACKUPS["debiased"]
+            .pessimistic(1)
+            .value(q(data.states, data.groups) + q.penalty(q.allowed(data.states, data.groups)))
+        )
     assert (values.device, values.shape) == (META, (10, len(data)))
 
 

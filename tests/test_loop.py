@@ -1,6 +1,5 @@
 """The loop against exact dynamic programming."""
 
-import itertools
 import random
 
 import numpy as np
@@ -10,50 +9,12 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from support import QUICK, trial, trial_table
+from support import GAMMA, QUICK, STATES, tabular, trial, trial_table, value_iteration
 
 import nested_q as nq
 from nested_q.approximators import GaussianProcess, HierarchicalLinear
 
-STATES, ACTIONS, GAMMA = 4, 2, 0.8
 every_class = pytest.mark.parametrize("approximator", QUICK.values(), ids=QUICK)
-
-
-def tabular(n_groups=2, repeats=(30, 10, 10)):
-    """Each cell has a reward and two equally likely next states; state 0 under action 0 ends."""
-    rng = np.random.default_rng(0)
-    rewards = rng.uniform(0, 1, (n_groups, STATES, ACTIONS))
-    moves = rng.integers(STATES, size=(n_groups, STATES, ACTIONS, 2))
-    rows = [
-        (g, s, a, moves[g, s, a, branch])
-        for g, s, a, branch in itertools.product(range(n_groups), range(STATES), range(ACTIONS), range(2))
-        for _ in range(repeats[g])
-    ]
-    g, s, a, following = np.array(rows).T
-    return nq.Transitions.from_arrays(
-        states=s,
-        actions=a,
-        rewards=rewards[g, s, a],
-        next_states=following,
-        terminals=(s == 0) & (a == 0),
-        groups=g,
-        background=0,
-        categorical="x0",
-    )
-
-
-def value_iteration(data, groups):
-    """Q* of the empirical process on the rows of these groups."""
-    rows = np.isin(data.groups, groups)
-    cell = (data.states[rows, 0].astype(int), data.actions[rows])
-    following = np.nan_to_num(data.next_states[rows, 0]).astype(int)
-    counts, q = np.zeros((STATES, ACTIONS)), np.zeros((STATES, ACTIONS))
-    np.add.at(counts, cell, 1)
-    for _ in range(200):
-        sums = np.zeros_like(q)
-        np.add.at(sums, cell, data.rewards[rows] + GAMMA * ~data.terminals[rows] * q.max(1)[following])
-        q = sums / counts
-    return q
 
 
 def means(model):
@@ -252,6 +213,7 @@ def test_data_that_cannot_be_fitted():
         {"seed": -1},
         {"perturbation": "patient"},
         {"backup": "min"},
+        {"pessimism": -1},
         {"device": "gpu"},
         {"device": "cuda:99"},
         {"approximator": GaussianProcess},

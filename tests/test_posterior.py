@@ -4,18 +4,10 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.stats import norm
-from support import trial, trial_table
+from support import posterior, trial, trial_table
 
 import nested_q as nq
 from nested_q.approximators import HierarchicalLinear
-
-
-def posterior(draws, allowed=True):
-    draws = np.asarray(draws, dtype=float)
-    actions = np.array(["a", "b", "c"][: draws.shape[2]])
-    return nq.Posterior(
-        draws, pd.RangeIndex(draws.shape[1]), "test", actions, np.broadcast_to(allowed, draws.shape[1:])
-    )
 
 
 @pytest.fixture(scope="module")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from sklearn.preprocessing import SplineTransformer
 
 import nested_q as nq
 from nested_q.approximators import BayesianNeural, GaussianProcess, HierarchicalLinear, RandomForest
 
-from .problems import GAMMA, Dosing, HeavyTails, HiddenEffect, Linear, NoiseColumns, Problem, Tabular
+from ..problems import GAMMA, Dosing, HeavyTails, HiddenEffect, Linear, NoiseColumns, Problem, Tabular
 
 CLASSES = ("gp", "linear", "forest", "neural")
 LEADS = (0, 0.1, 0.25, 0.5, 1)
@@ -68,3 +68,10 @@ CELLS = [
     *(Cell(problem, "linear", "max") for problem in TIES),
     *(Cell(problem, "linear", "row") for problem in ("dosing, 10", "dosing", "hidden effect")),
 ]
+
+
+def tasks(first_seed: int, share: float) -> list[dict]:
+    """All cells advance at the same pace, so that a run that is stopped early can still be read."""
+    wanted = [(n / cell.data_sets, cell, first_seed + n) for cell in CELLS for n in range(cell.data_sets)]
+    wanted.sort(key=lambda task: task[0])
+    return [asdict(cell) | {"seed": seed} for part, cell, seed in wanted if part < share]

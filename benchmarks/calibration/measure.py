@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import time
+import warnings
+from functools import partial
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 
 import nested_q as nq
 from nested_q.posterior import Draws
 
-from .problems import GAMMA, Array, Problem
+from ..problems import Array, Problem
+from .cells import PROBLEMS, Cell
 
 LEVELS = (50, 80, 90, 95)
-_ROLLOUTS, _ROLLOUT_STEPS = 48, 40
+KEYS = ["problem", "approximator", "variant"]
 
 
 def _accuracy(estimate: Draws, truth: Array) -> dict[str, float]:
@@ -33,27 +38,14 @@ def _contrasts(q: nq.Posterior, truth: Array) -> tuple[Draws, Array]:
     return draws, truth[:, first] - truth[:, second]
 
 
-def regret(model: nq.NFQI, problem: Problem, group: int, seed: int) -> float:
-    """V* − V of the policy from the start: the discounted sum of what each of its actions gives up."""
-    rng = np.random.default_rng(seed)
-    states, total = problem.start(_ROLLOUTS, rng), 0.0
-    # With one state variable, the policy is looked up on a grid instead of predicted at every step.
-    grid = np.arange(10.0) if problem.categorical else np.linspace(0, 10, 501)
-    table = model.predict(grid, group) if states.shape[1] == 1 else None
-    for step in range(_ROLLOUT_STEPS):
-        actions = model.predict(states, group) if table is None else table[np.abs(states - grid).argmin(1)]
-        q = problem.optimal_q(states, group)
-        total += GAMMA**step * (q.max(1) - q[np.arange(len(q)), actions]).mean()
-        states, _ = problem.step(states, actions, group, rng)
-    return float(total)
-
-
 def measure(model: nq.NFQI, problem: Problem, data: nq.Transitions, seed: int) -> list[dict[str, object]]:
     """One record for each group and quantity."""
     states, logged, records = problem.queries(), data.schema.decode(data.states[::5]), []
     for group in range(len(problem.episodes)):
         q, truth = model.posterior(states, group), problem.optimal_q(states, group)
-        own = _accuracy(q, truth) | {"regret": regret(model, problem, group, seed)}
+        own = _accuracy(q, truth) | {
+            "regret": problem.regret(partial(model.predict, group=group), group, seed)
+        }
         if not problem.categorical:
             far = model.posterior(states[:1] - 5 * data.states.std(0), group)
             own["far_width90"] = float(np.diff(far.interval(0.9), axis=0).mean())
@@ -66,3 +58,23 @@ def measure(model: nq.NFQI, problem: Problem, data: nq.Transitions, seed: int) -
             by_quantity["difference"] = difference | {"agreement": float(agreement)}
         records += [{"group": group, "quantity": name, **figures} for name, figures in by_quantity.items()]
     return records
+
+
+def trial(problem: str, approximator: str, variant: str, seed: int) -> dict[str, object]:
+    data, start = PROBLEMS[problem].sample(seed), time.perf_counter()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = Cell(problem, approximator, variant).model(seed).fit(data)
+    return {
+        "seconds": time.perf_counter() - start,
+        "converged": model.converged_,
+        "warned": any(warning.category is nq.NearTieWarning for warning in caught),
+        "records": measure(model, PROBLEMS[problem], data, seed),
+    }
+
+
+def as_table(trials: list[dict]) -> pd.DataFrame:
+    """One line per fit, group and quantity."""
+    return pd.json_normalize(
+        trials, "records", [*KEYS, "seed", "seconds", "converged", "warned"]
+    ).infer_objects()

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from .cells import CLASSES, OTHERS, PROBLEMS, SIZES, SWEEP, TIES
-from .run import KEYS
+from .measure import KEYS
 from .targets import evaluate
 
 

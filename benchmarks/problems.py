@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -19,6 +20,7 @@ Rng = np.random.Generator
 
 GAMMA = 0.9
 STEPS = 12
+_ROLLOUTS, _ROLLOUT_STEPS = 48, 40
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,30 @@ class Problem(ABC):
         """(episode, action) shifts of the reward that the state does not show."""
         return np.zeros((n, len(self.logging_policy)))
 
-    def sample(self, seed: int) -> nq.Transitions:
+    def logged_actions(self, states: Array, rng: Rng) -> Codes:
+        return rng.choice(len(self.logging_policy), len(states), p=self.logging_policy)
+
+    def regret(self, policy: Callable[[Array], Codes], group: int, seed: int) -> float:
+        """V* − V of a policy from the start: the discounted sum of what each of its actions gives up."""
+        rng = np.random.default_rng(seed)
+        states, total = self.start(_ROLLOUTS, rng), 0.0
+        # With one numeric variable, the policy is looked up on a grid instead of called at every step.
+        grid = np.linspace(0, 10, 501)
+        table = policy(grid[:, None]) if states.shape[1] == 1 and not self.categorical else None
+        for step in range(_ROLLOUT_STEPS):
+            actions = policy(states) if table is None else table[np.abs(states - grid).argmin(1)]
+            q = self.optimal_q(states, group)
+            total += GAMMA**step * (q.max(1) - q[np.arange(len(q)), actions]).mean()
+            states, _ = self.step(states, actions, group, rng)
+        return float(total)
+
+    def sample(self, seed: int, logging: Callable[[Array, Rng], Codes] | None = None) -> nq.Transitions:
         rng, steps = np.random.default_rng(seed), []
         for group, n in enumerate(self.episodes):
             states, effects = self.start(n, rng), self.patient_effects(n, rng)
             ids = sum(self.episodes[:group]) + np.arange(n)
             for _ in range(STEPS):
-                actions = rng.choice(len(self.logging_policy), n, p=self.logging_policy)
+                actions = (logging or self.logged_actions)(states, rng)
                 following, rewards = self.step(states, actions, group, rng)
                 steps.append(
                     (states, actions, rewards + effects[np.arange(n), actions], following, [group] * n, ids)

@@ -1,0 +1,54 @@
+"""Run a study's trials in parallel. Each result is one line of a file, so a stopped run resumes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import click
+from joblib import Parallel, delayed
+from tqdm import tqdm
+
+
+def _line(trial: Callable[..., dict], task: dict) -> str:
+    return json.dumps(task | trial(**task)) + "\n"
+
+
+def _read(path: Path) -> list[dict]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def run(trial: Callable[..., dict], tasks: Sequence[dict], path: Path, jobs: int) -> list[dict]:
+    """Each task's arguments, joined with what `trial` returns for them."""
+
+    def key(line: dict) -> tuple:
+        return tuple(line[name] for name in tasks[0])
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", buffering=1) as stream:
+        stream.truncate(path.read_bytes().rfind(b"\n") + 1)  # A line that was cut off has no newline.
+        done = set(map(key, _read(path)))
+        calls = [delayed(_line)(trial, task) for task in tasks if key(task) not in done]
+        for line in tqdm(
+            Parallel(jobs, return_as="generator_unordered")(calls), total=len(calls), disable=None
+        ):
+            stream.write(line)
+    results = {key(line): line for line in _read(path)}
+    return [results[key(task)] for task in tasks]
+
+
+def study_command(main: Callable[..., None]) -> click.Command:
+    """Gives `main` the options that all studies share."""
+    for option in (
+        click.option("--first-seed", default=1000, help="Seeds below 1000 are for tuning."),
+        click.option(
+            "--share", type=click.FloatRange(0, 1, min_open=True), default=1.0, help="Of the data sets."
+        ),
+        click.option("--jobs", default=2),
+        click.option(
+            "--folder", type=Path, default="build/studies", help="Empty it after changing the code."
+        ),
+    ):
+        main = option(main)
+    return click.command(context_settings={"show_default": True})(main)

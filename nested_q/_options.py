@@ -1,0 +1,105 @@
+"""The options that `nested-q fit` and `nested-q compare` share, and what they turn into."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import nested_q as nq
+
+APPROXIMATORS = {
+    "linear": "HierarchicalLinear",
+    "neural": "BayesianNeural",
+    "gp": "GaussianProcess",
+    "forest": "RandomForest",
+}
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+
+def names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:
+    return None if value is None else [name.strip() for name in value.split(",")]
+
+
+def _column(flag: str, text: str, required: bool = False) -> Callable[[Any], Any]:
+    return click.option(flag, required=required, metavar="COLUMN", help=text)
+
+
+def _columns(flag: str, text: str, required: bool = False) -> Callable[[Any], Any]:
+    return click.option(flag, required=required, metavar="COLUMN,...", callback=names, help=text)
+
+
+_TABLE_OPTIONS = (
+    click.argument("table", type=EXISTING_FILE),
+    _column("--episode", "Identifies an episode.", required=True),
+    _column("--time", "Orders an episode's rows.", required=True),
+    _columns("--state", "Known before the action.", required=True),
+    _column("--action", "The decision.", required=True),
+    _column("--reward", "What followed the decision.", required=True),
+    _column("--group", "Each episode's group."),
+    click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
+    _column("--terminal", "True where no value follows."),
+    _columns("--next-state", "Explicit next states, in --state's order."),
+    _column("--subject", "The person behind several episodes."),
+    _columns("--categorical", "State columns whose numbers are codes."),
+    click.option(
+        "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
+    ),
+)
+_MODEL_OPTIONS = (
+    click.option("--scheme", default="joint", help="joint, two-stage, pooled, separate or transfer."),
+    click.option("--gamma", type=click.FloatRange(0, 1), default=0.9, help="The discount."),
+    click.option("--draws", type=click.IntRange(2), help="Posterior draws."),
+    click.option("--q-range", type=float, nargs=2, metavar="LOW HIGH", help="Known bounds on Q."),
+    click.option("--perturbation", default="episode", help="What counts as independent: episode or row."),
+    click.option("--pessimism", default=0.0, help="Standard deviations to take off Q in the backup."),
+    click.option(
+        "--forbid",
+        nargs=4,
+        multiple=True,
+        metavar="ACTION COLUMN COMPARISON VALUE",
+        help="Rule an action out, as in: --forbid raise dose_mg '>=' 120. May be repeated.",
+    ),
+    click.option("--max-iter", type=click.IntRange(1), help="The most iterations."),
+    click.option("--seed", type=click.IntRange(0), default=0, help="The same seed gives the same result."),
+    click.option("--device", default="auto", help="auto, cpu or cuda."),
+    click.option("--level", type=LEVEL, default=0.9, help="Of the reported intervals."),
+)
+
+
+def table_and_model_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_TABLE_OPTIONS + _MODEL_OPTIONS):
+        command = option(command)
+    return command
+
+
+def data_and_models(
+    approximators: list[str], table: Path, **options: Any
+) -> tuple[nq.Transitions, dict[str, nq.NFQI]]:
+    from ._columns import pick
+    from ._settings import check_settings
+    from ._tables import label_in, read_table
+
+    models = {name: nq.NFQI(getattr(nq.approximators, APPROXIMATORS[name])()) for name in approximators}
+    settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
+    for model in models.values():
+        check_settings(model.set_params(**settings))
+    frame = read_table(table, text=[options["episode"], options["subject"]])
+    if options["group"] is not None:
+        options["background"] = label_in(
+            pick(frame, options["group"]).dropna().unique(), options["background"]
+        )
+    data = nq.Transitions.from_frame(
+        frame, **{name: value for name, value in options.items() if value is not None}
+    )
+    levels = {column.name: column.levels for column in data.schema.columns} | {
+        options["group"]: data.group_labels
+    }
+    rules = [
+        (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))
+        for action, column, comparison, value in settings["forbid"]
+    ]
+    return data, {name: model.set_params(forbid=rules or None) for name, model in models.items()}

@@ -1,0 +1,51 @@
+"""One set of Bellman targets for all the models of a comparison.
+
+A model's error against its own targets includes the variance of its own next-state values, so it
+favours a flat Q. Against common targets that variance is the same for all, and cancels in differences.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.optimize import nnls
+
+Array = NDArray[np.float64]
+
+_ITERATIONS = 100
+
+
+def _mixture(candidates: Array, targets: Array) -> Array:
+    """The weights, non-negative and adding to 1, that fit the targets best up to a constant."""
+    errors = candidates - targets
+    errors = errors - errors.mean(1, keepdims=True)
+    errors /= np.linalg.norm(errors, axis=1).min() or 1.0
+    # A penalty on the total changes the scale of the solution, but not its direction.
+    weights, _ = nnls(np.c_[errors, np.ones(len(errors))].T, np.r_[np.zeros(len(targets)), 1.0])
+    return weights / weights.sum()
+
+
+def common_targets(
+    rewards: Array, discounts: Array, q: Array, next_q: Array, next_allowed: NDArray[np.bool_]
+) -> Array:
+    """Targets from fitted Q-iteration over "a constant plus a mixture of the models", on held-out rows.
+
+    A poor model gets no weight, so adding one leaves the others' scores as they were.
+
+    Args:
+        q, next_q: Held-out predictions, shaped (model, row) and (model, row, action).
+    """
+
+    def targets_of(weights: Array) -> Array:
+        next_values = np.where(next_allowed, np.tensordot(weights, next_q, 1), -np.inf).max(1)
+        targets = rewards + discounts * next_values
+        level = np.mean(targets - weights @ q) / (1 - discounts.mean())
+        return targets + discounts * level
+
+    weights = np.full(len(q), 1 / len(q))
+    for _ in range(_ITERATIONS):
+        step = _mixture(q, targets_of(weights)) - weights
+        weights += step / 2  # Undamped, the iteration can cycle.
+        if np.abs(step).max() < 1e-6:
+            break
+    return targets_of(weights)

@@ -1,0 +1,113 @@
+"""Each plot must draw the model's own numbers."""
+
+import io
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose, assert_array_equal
+from support import QUICK, trial, trial_table
+
+import nested_q as nq
+from nested_q import plots
+
+MODEL = {"gamma": 0.5, "draws": 32}
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    data = trial(state=["level", "site", "week"])
+    return nq.NFQI(QUICK["linear"], **MODEL).fit(data), data
+
+
+@pytest.fixture
+def ax():
+    return Figure().subplots()
+
+
+def test_q_bands(fitted, ax):
+    assert plots.q_bands(*fitted, "level", "renal", at={"site": "west"}, level=0.8, ax=ax) is ax
+    renal = trial_table().query("kidney == 'renal'")
+    states = pd.DataFrame({"level": ax.lines[0].get_xdata(), "site": "west", "week": renal["week"].median()})
+    assert renal["level"].min() <= states["level"].min() < states["level"].max() <= renal["level"].max()
+    q = fitted[0].posterior(states, "renal")
+    assert_allclose([line.get_ydata() for line in ax.lines], q.mean.T)
+    edge = ax.collections[2].get_paths()[0].vertices[:, 1]
+    assert_allclose(np.unique(edge), np.unique(np.array(q.interval(0.8))[:, :, 2]))
+    assert "80% pointwise" in ax.get_title()
+    assert [text.get_text().strip() for text in ax.get_legend().texts] == ["high", "low", "none"]
+
+
+def test_a_contrast_over_categories(fitted, ax):
+    plots.contrast(*fitted, "site", "high", "low", "renal", at={"level": 0, "week": 1}, ax=ax)
+    states = pd.DataFrame({"site": [text.get_text() for text in ax.get_xticklabels()], "level": 0, "week": 1})
+    assert_allclose(
+        ax.lines[0].get_ydata(), fitted[0].posterior(states, "renal").contrast("high", "low").mean
+    )
+
+
+def test_the_policy_map_marks_the_uncertain_cells(fitted, ax):
+    plots.policy(*fitted, "level", "site", "renal", at={"week": 1}, ax=ax)
+    mesh, hatching = ax.collections[:2]
+    corners = mesh.get_coordinates()
+    level, site = ((corners[1:, 1:] + corners[:-1, :-1]) / 2).reshape(-1, 2).T
+    states = pd.DataFrame({"level": level, "site": np.array(["north", "south", "west"])[site.astype(int)]})
+    q = fitted[0].posterior(states.assign(week=1), "renal")
+    assert_array_equal(q.actions[mesh.get_array().ravel().astype(int)], q.recommend())
+    uncertain = q.plausible().sum(1) > 1
+    assert 0 < uncertain.mean() < 1
+    assert_array_equal(~hatching.get_array().mask.ravel(), uncertain)
+
+
+def test_convergence_on_a_new_figure(fitted):
+    ax = plots.convergence(fitted[0])
+    assert_allclose(ax.lines[0].get_ydata(), fitted[0].history_["error"])
+    plt.close(ax.figure)
+
+
+def test_comparison_calibration_and_shap(fitted):
+    result = nq.compare(
+        {name: nq.NFQI(QUICK[name], **MODEL) for name in ("linear", "forest")}, trial(), folds=3
+    )
+    first, second, third = Figure().subplots(3)
+    plots.comparison(result, "renal", ax=first)
+    assert_allclose(
+        first.lines[0].get_xdata().astype(float), result.table.query("group == 'renal'")["excess"]
+    )
+    plots.calibration(result, "renal", ax=second)
+    assert_allclose(second.lines[0].get_ydata(), result.calibration.loc["renal", "forest"])
+    explanation = nq.explain(*fitted, group="renal", sample=3, reference=3)
+    plots.shap(explanation, action="high", ax=third)
+    expected = explanation.importance("high")[["shared", "group"]].to_numpy().T.ravel()
+    assert_allclose([bar.get_width() for bar in third.patches], expected)
+
+
+def test_labels_are_never_typeset_or_hidden():
+    bad = "$\\nonsense$"
+    frame = trial_table().replace({"renal": bad, "high": bad, "low": "_low", "west": bad})
+    data = trial(frame.rename(columns={"level": bad}), state=[bad, "site"])
+    model, figure = nq.NFQI(QUICK["linear"], **MODEL).fit(data), Figure()
+    panels = iter(figure.subplots(4))
+    legend = plots.q_bands(model, data, "site", bad, ax=next(panels)).get_legend()
+    plots.contrast(model, data, bad, bad, "_low", bad, at={"site": bad}, ax=next(panels))
+    plots.policy(model, data, bad, "site", bad, ax=next(panels))
+    plots.shap(nq.explain(model, data, sample=2, reference=2), bad, action=bad, ax=next(panels))
+    figure.savefig(io.BytesIO())  # Typesetting would raise here.
+    assert [text.get_text().strip() for text in legend.texts] == ["\\$\\nonsense\\$", "_low", "none"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (("levle", "renal"), {}, "no state column 'levle'"),
+        (("level", "renal"), {"at": {"age": 3}}, "no state column 'age'"),
+        (("level", "renal"), {"at": {"level": 3}}, "not in two"),
+        (("level", "renal"), {"at": {"site": "east"}}, "'east' is unknown"),
+        (("level",), {}, "Say which group"),
+    ],
+)
+def test_mistakes(fitted, arguments, options, message):
+    with pytest.raises(nq.DataError, match=message):
+        plots.q_bands(*fitted, *arguments, **options)
