@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint gpu notebooks
 
 demo: .venv/installed
 	$(BIN)/nested-q demo
@@ -21,6 +21,9 @@ lint: .venv/installed-extras
 gpu: .venv/installed-extras
 	$(BIN)/python -m pytest -m cuda
 	$(BIN)/python -m benchmarks.devices
+
+notebooks: .venv/installed-extras
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

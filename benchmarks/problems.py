@@ -134,6 +134,14 @@ class HiddenEffect(Dosing):
 
 
 @dataclass(frozen=True)
+class NoOverlap(Dosing):
+    """No dose is ever logged above a level of 3.8."""
+
+    def logged_actions(self, states: Array, rng: Rng) -> Codes:
+        return super().logged_actions(states, rng) * (states[:, 0] <= 3.8)
+
+
+@dataclass(frozen=True)
 class NoiseColumns(Dosing):
     """The level, a second variable that adds to the reward, and eight that do nothing."""
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 
 import nested_q as nq
 from nested_q._held_out import Outcome, fit_and_predict
@@ -32,14 +33,12 @@ _DATA_SETS, _FOLDS = 8, 3
 
 
 def candidates(problem: str, seed: int) -> dict[str, nq.NFQI]:
-    """The four classes, and two that are too stiff: what an error against a model's own targets favours."""
-    stiff = {
-        "additive": HierarchicalLinear(interactions=False),
-        "stumps": RandomForest(4, min_samples_leaf=400),
-    }
-    return {name: Cell(problem, name).model(seed) for name in CLASSES} | {
-        name: nq.NFQI(approximator, gamma=GAMMA, seed=seed, device="cpu")
-        for name, approximator in stiff.items()
+    """The four classes, and three stiff models, which an error against a model's own targets favours."""
+    models = {name: Cell(problem, name).model(seed) for name in CLASSES}
+    return models | {
+        "pooled": clone(models["linear"]).set_params(scheme="pooled"),
+        "additive": clone(models["linear"]).set_params(approximator=HierarchicalLinear(interactions=False)),
+        "stumps": clone(models["forest"]).set_params(approximator=RandomForest(4, min_samples_leaf=400)),
     }
 
 
@@ -98,6 +97,8 @@ def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
     )
     picked = table.groupby(["problem", "group", "seed"], sort=False).apply(_picked_errors)
     means = picked.groupby(["problem", "group"], sort=False).mean()
+    by_model = table.groupby(["problem", "group", "model"]).rmse.mean()
+    means.insert(1, "best fixed model", by_model.groupby(["problem", "group"]).min())
     text = means.map("{:.2f}".format).groupby("problem", sort=False).agg(" / ".join)
     ratios = means.div(means["lowest"], axis=0).groupby("group").mean()
     text.loc["mean ratio to the lowest"] = ratios.map("{:.2f}".format).agg(" / ".join)

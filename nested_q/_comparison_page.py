@@ -43,6 +43,7 @@ _COLUMNS = {
     "error": "Mean squared error against Bellman targets that all the models share. Most of it is noise.",
     "excess": "The error above the lowest, paired by row.",
     "excess_se": "Its standard error, with the rows of an episode or subject counted as dependent.",
+    "mean_q": "The mean of Q at the logged actions. The error says little about which level is right.",
     "coverage": "How often the predictive interval held the reward. It does not test the intervals on Q.",
     "width": "The mean width of the interval on Q at the logged action.",
     "agreement": "How often the model recommends what another does, averaged over the others.",

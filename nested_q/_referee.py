@@ -30,7 +30,7 @@ def common_targets(
 ) -> Array:
     """Targets from fitted Q-iteration over "a constant plus a mixture of the models", on held-out rows.
 
-    A poor model gets no weight, so adding one leaves the others' scores as they were.
+    A poor model gets little or no weight, so adding one barely moves the others' scores.
 
     Args:
         q, next_q: Held-out predictions, shaped (model, row) and (model, row, action).
@@ -49,3 +49,21 @@ def common_targets(
         if np.abs(step).max() < 1e-6:
             break
     return targets_of(weights)
+
+
+def at_own_level(residuals: Array, own: Array, discounts: Array, folds: NDArray[np.int64]) -> Array:
+    """(model, row) residuals, with the common next values shifted to each fitted model's own mean.
+
+    Held-out rows say little about the level of Q, since an error c in it leaves a residual of only
+    (1 − γ)·c. Unshifted, a model would be charged in full for differing from the mixture's noisy level.
+
+    Args:
+        residuals, own: Against the common targets, and against each model's own.
+    """
+    shifted = residuals.copy()
+    for fold in np.unique(folds[discounts > 0]):
+        rows = folds == fold
+        shifted[:, rows] += np.outer(
+            (own - residuals)[:, rows].sum(1), discounts[rows] / discounts[rows].sum()
+        )
+    return shifted

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ._held_out import Outcome, Predictions
-from ._referee import common_targets
+from ._referee import at_own_level, common_targets
 from .transitions import Transitions
 
 Array = NDArray[np.float64]
@@ -57,7 +57,8 @@ def score(
     held = Predictions(*(predicted(field.name) for field in fields(Predictions)))
     discounts = np.where(logged("terminals"), 0.0, gamma)
     targets = common_targets(logged("rewards"), discounts, held.q, held.next_q, held.next_allowed.max(0))
-    errors = (held.q - targets) ** 2
+    fold = np.repeat(np.arange(len(folds)), [len(test) for _, test in folds])[own]
+    errors = at_own_level(targets - held.q, held.residual, discounts, fold) ** 2
     excess = errors - errors[errors.mean(1).argmin()]
     agreement = (held.recommended[:, None] == held.recommended).mean(2)
     commonest = [
@@ -68,6 +69,7 @@ def score(
         "error": errors.mean(1),
         "excess": excess.mean(1),
         "excess_se": standard_error(excess, logged("subjects")),
+        "mean_q": held.q.mean(1),
         "coverage": _coverage(held.rank, level),
         "width": held.width.mean(1),
         "agreement": (agreement.sum(1) - 1) / (len(names) - 1) if len(names) > 1 else np.nan,

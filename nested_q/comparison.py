@@ -12,7 +12,7 @@ from typing import Any
 
 import pandas as pd
 from joblib import Parallel, delayed
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ._diagnostics import check_data
 from ._held_out import Outcome, fit_and_predict

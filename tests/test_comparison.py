@@ -12,7 +12,7 @@ from support import trial, trial_table
 
 import nested_q as nq
 from benchmarks.problems import GAMMA, Dosing, Linear
-from nested_q._referee import common_targets
+from nested_q._referee import at_own_level, common_targets
 from nested_q._scores import standard_error
 from nested_q.approximators import HierarchicalLinear, RandomForest
 
@@ -93,6 +93,26 @@ def test_common_targets_favour_q_star_where_a_models_own_targets_favour_a_flat_q
     targets = common_targets(data.rewards, np.full(len(data), GAMMA), q, next_q, np.full(later.shape, True))
     assert ((targets - q) ** 2).mean(1).argmin() == 0
     assert np.sqrt(np.mean((targets - data.rewards - GAMMA * later.max(1)) ** 2)) < 0.15
+
+
+def test_with_one_step_episodes_the_error_is_the_plain_held_out_error():
+    frame = trial_table(80).query("week == 0").assign(left=True)
+    data, model = trial(frame, group=None, background=None), MODELS["full"]
+    errors = [
+        clone(model).fit(train).posterior(frame.loc[test.index]).mean[range(len(test)), test.actions]
+        - test.rewards
+        for train, test in data.folds(2)
+    ]
+    found = nq.compare({"full": model}, data, folds=2)
+    assert found.table["error"].item() == pytest.approx(np.mean(np.concatenate(errors) ** 2))
+
+
+def test_a_model_is_charged_for_its_level_as_its_own_bellman_equation_would_charge_it():
+    """Q = 5 where Q* = 0 and γ = 0.8: common targets of 0 leave −5, its own targets −1."""
+    shifted = at_own_level(
+        np.full((1, 4), -5.0), np.full((1, 4), -1.0), np.full(4, 0.8), np.array([0, 0, 1, 1])
+    )
+    assert_allclose(shifted, -1)
 
 
 def test_a_basis_that_holds_the_truth_beats_a_straight_line():

@@ -9,7 +9,17 @@ from sklearn.preprocessing import SplineTransformer
 import nested_q as nq
 from nested_q.approximators import BayesianNeural, GaussianProcess, HierarchicalLinear, RandomForest
 
-from ..problems import GAMMA, Dosing, HeavyTails, HiddenEffect, Linear, NoiseColumns, Problem, Tabular
+from ..problems import (
+    GAMMA,
+    Dosing,
+    HeavyTails,
+    HiddenEffect,
+    Linear,
+    NoiseColumns,
+    NoOverlap,
+    Problem,
+    Tabular,
+)
 
 CLASSES = ("gp", "linear", "forest", "neural")
 LEADS = (0, 0.1, 0.25, 0.5, 1)
@@ -25,7 +35,8 @@ OTHERS = {
 }
 TIES = {f"lead {lead}": Tabular(lead=lead) for lead in LEADS}
 SWEEP = {"dosing" if d == 1 else f"difference {d}": Dosing(differences=(0, d)) for d in DIFFERENCES}
-PROBLEMS: dict[str, Problem] = SIZES | OTHERS | TIES | SWEEP
+WELL_POSED: dict[str, Problem] = SIZES | OTHERS | TIES | SWEEP
+PROBLEMS = WELL_POSED | {"no overlap": NoOverlap()}
 
 VARIANTS = {
     "default": {},
@@ -33,6 +44,7 @@ VARIANTS = {
     "pooled": {"scheme": "pooled"},
     "max": {"backup": "max"},
     "row": {"perturbation": "row"},
+    "no basis": {"approximator": HierarchicalLinear()},
 }
 
 
@@ -54,11 +66,17 @@ class Cell:
             "forest": RandomForest(),
             "neural": BayesianNeural(),
         }[self.approximator]
-        return nq.NFQI(approximator, gamma=GAMMA, seed=seed, device="cpu", **VARIANTS[self.variant])
+        return nq.NFQI(approximator, gamma=GAMMA, seed=seed, device="cpu").set_params(
+            **VARIANTS[self.variant]
+        )
 
+
+FAILURES = [Cell("dosing", "linear", "no basis"), Cell("no overlap", "gp"), Cell("no overlap", "forest")]
+"""Cases that break an assumption. They are measured, and have no target."""
 
 CELLS = [
-    *(Cell(problem, name) for problem in PROBLEMS for name in CLASSES),
+    *FAILURES,
+    *(Cell(problem, name) for problem in WELL_POSED for name in CLASSES),
     *(
         Cell(problem, name, scheme)
         for problem in SWEEP

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
 
 import numpy as np
 import pandas as pd
 
-from .cells import CLASSES, OTHERS, PROBLEMS, SIZES, SWEEP, TIES
-from .measure import KEYS
+from .cells import CLASSES, FAILURES, SWEEP, TIES, WELL_POSED
+from .measure import KEYS, LEVELS
 from .targets import evaluate
 
 
@@ -30,35 +31,49 @@ def _coverage(means: pd.DataFrame) -> pd.Series:
     return _by_group(text, "{}")
 
 
+def _by_class(cells: pd.Series, problems: Iterable[str]) -> pd.DataFrame:
+    return cells.unstack("approximator").loc[list(problems), list(CLASSES)]
+
+
 def _tables(means: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
-    default = means.xs("default", level="variant")
-    q = default.xs("q", level="quantity")
-
-    def by_class(cells: pd.Series, problems: list[str]) -> pd.DataFrame:
-        return cells.unstack("approximator").loc[problems, list(CLASSES)]
-
-    main = [*SIZES, *OTHERS, *TIES]
-    yield "Coverage of Q* at nominal 90%", by_class(_coverage(q), main)
-    yield "RMSE", by_class(_by_group(q.rmse, "{:.2f}"), main)
-    yield "Width of the 90% interval over RMSE", by_class(_by_group(q.width90 / q.rmse, "{:.1f}"), main)
-
-    pooled = default.groupby(["approximator", "quantity"])[
-        ["cover50", "cover80", "cover90", "cover95", "band90"]
-    ]
+    default = means.xs("default", level="variant").loc[list(WELL_POSED)]
+    q, contrast, difference = (default.xs(name, level="quantity") for name in ("q", "contrast", "difference"))
+    yield "Coverage of Q* at nominal 90%", _by_class(_coverage(q), WELL_POSED)
+    yield "RMSE", _by_class(_by_group(q.rmse, "{:.2f}"), WELL_POSED)
     yield (
-        f"Mean coverage over all {len(PROBLEMS)} problems",
-        (100 * pooled.mean()).round().astype(int).reset_index("quantity"),
+        "Width of the 90% interval over RMSE",
+        _by_class(_by_group(q.width90 / q.rmse, "{:.1f}"), WELL_POSED),
     )
+
+    levels = {f"cover{level}": f"{level}%" for level in LEVELS} | {"band90": "90% band"}
+    averaged = default.groupby(["quantity", "approximator"])[list(levels)].mean().rename(columns=levels)
+    yield "Coverage by level, averaged over problems and groups", averaged.map("{:.0%}".format).reset_index(1)
 
     foreground = means.xs(("q", 1), level=["quantity", "group"]).rmse.unstack("variant")
-    schemes = (
-        foreground[["default", "separate", "pooled"]].dropna().map("{:.2f}".format).agg(" / ".join, axis=1)
-    )
-    yield "Foreground RMSE: joint / separate / pooled", by_class(schemes, list(SWEEP))
+    schemes = foreground[["default", "separate", "pooled"]].dropna().map("{:.2f}".format)
+    yield "Foreground RMSE: joint / separate / pooled", _by_class(schemes.agg(" / ".join, axis=1), SWEEP)
 
-    linear = _coverage(means.xs(("linear", "q"), level=["approximator", "quantity"])).unstack("variant")
-    for title, variant in (("backup", "max"), ("perturbation", "row")):
-        yield f"Coverage by {title}, linear class", linear[["default", variant]].dropna()
+    alike, dosing = difference.loc["difference 0", :, 1], q.loc["dosing"]
+    others = {
+        "random labels: difference excludes 0": (1 - alike.cover90).map("{:.1%}".format),
+        "random labels: policies agree": alike.agreement.map("{:.1%}".format),
+        "dosing: width far from the data over width": _by_group(
+            dosing.far_width90 / dosing.width90, "{:.1f}"
+        ),
+        "dosing: policy regret": _by_group(dosing.regret, "{:.3f}"),
+        "lead 0: coverage of contrasts": _coverage(contrast).loc["lead 0"],
+        "lead 0.25: coverage of contrasts": _coverage(contrast).loc["lead 0.25"],
+        "lead 0: fits that warn of near-ties": q.loc["lead 0", :, 0].warned.map("{:.0%}".format),
+        "lead 1: fits that warn of near-ties": q.loc["lead 1", :, 0].warned.map("{:.0%}".format),
+    }
+    yield "Other figures", pd.DataFrame(others).T[list(CLASSES)]
+
+    covered = _coverage(means.xs("q", level="quantity"))
+    linear = covered.xs("linear", level="approximator").unstack("variant")
+    yield "Coverage by backup, linear class", linear.loc[list(TIES), ["default", "max"]]
+    yield "Coverage by perturbation, linear class", linear[["default", "row"]].dropna()
+    broken = covered.loc[[astuple(cell) for cell in FAILURES]].rename("coverage")
+    yield "Coverage when an assumption fails", broken.reset_index(["approximator", "variant"])
 
 
 def markdown(table: pd.DataFrame) -> str:

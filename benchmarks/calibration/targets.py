@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .cells import LEADS, SIZES, SWEEP, TIES
+from .cells import LEADS, SIZES, SWEEP, TIES, WELL_POSED
 
 
 class Estimate(NamedTuple):
@@ -43,7 +43,7 @@ def _checks(name: str, fits: dict[tuple, pd.DataFrame]) -> Iterator[Check]:
     """`fits` maps (problem, variant, quantity, group) to that class's lines, indexed by seed."""
     nominal = (0.85, 0.96) if name in ("gp", "linear") else (0.8, math.inf)
     for (problem, variant, quantity, group), lines in fits.items():
-        if (variant, quantity) != ("default", "q"):
+        if (variant, quantity) != ("default", "q") or problem not in WELL_POSED:
             continue
         if problem in TIES:
             yield Check("coverage at every lead", problem, group, mean(lines.cover90), low=0.8)
