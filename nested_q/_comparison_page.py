@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from . import plots
 from ._files import replacing
 from ._html import captioned
+from .errors import NearTieWarning
 
 if TYPE_CHECKING:
     from .comparison import Comparison
@@ -27,8 +28,8 @@ _HEAD = """<!doctype html>
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
 div { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #e4e4e4 }
+table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
+th, td { padding: .25rem .55rem; text-align: right; border-bottom: 1px solid #e4e4e4 }
 tr > :first-child { text-align: left }
 img { width: 29rem; max-width: 100%; margin-top: 1rem }
 dl { display: grid; grid-template-columns: max-content 1fr; gap: .3rem 1rem }
@@ -61,6 +62,20 @@ def _picture(plot: Callable[..., Any], result: Comparison, group: Any) -> str:
     return f'<img alt="{escape(title)}" src="data:image/png;base64,{encoded}">'
 
 
+def _warnings(result: Comparison) -> list[str]:
+    notes = result._first_notes()
+    is_tie = notes["kind"] == NearTieWarning.__name__
+    lines = [f"{note.model}, fold {note.fold}: {note.message}" for note in notes[~is_tie].itertuples()]
+    if is_tie.any():
+        lines.append(
+            f"Near-ties for {', '.join(map(str, notes['model'][is_tie].unique()))}: in most states of a group, "
+            "no action is best with probability 0.9. Low agreement between models may then matter little."
+        )
+    return (
+        ["<h2>Warnings</h2><ul>", *(f"<li>{escape(line)}</li>" for line in lines), "</ul>"] if lines else []
+    )
+
+
 def write(result: Comparison, path: str | os.PathLike[str]) -> None:
     parts = [_HEAD, *(f"<p><strong>{escape(failure)}</strong></p>" for failure in result._failures())]
     for (group, best), (caption, table) in zip(result.best.items(), result._sections(), strict=True):
@@ -78,12 +93,7 @@ def write(result: Comparison, path: str | os.PathLike[str]) -> None:
                 most_rows=None,
             ),
         ]
-    notes = [
-        f"<li>{escape(f'{note.model}, fold {note.fold}: {note.message}')}</li>"
-        for note in result._first_notes().itertuples()
-    ]
-    if notes:
-        parts += ["<h2>Warnings</h2><p>The first of each kind, for each model.</p><ul>", *notes, "</ul>"]
+    parts += _warnings(result)
     parts += [
         "<h2>Columns</h2><dl>",
         *(f"<dt>{name}</dt><dd>{text}</dd>" for name, text in _COLUMNS.items()),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from html import escape
 
 import pandas as pd
@@ -10,12 +11,14 @@ import pandas as pd
 _NO_MATH = "tex2jax_ignore mathjax_ignore"
 
 
+def rounded(table: pd.DataFrame) -> pd.DataFrame:
+    """Each column of figures to the decimals that give its typical value three digits."""
+    sizes = table.drop(columns=["row", "action"], errors="ignore").select_dtypes("float").abs()
+    typical = sizes.where((sizes > 0) & (sizes < math.inf)).median().dropna()
+    return table.round({name: max(0, 2 - math.floor(math.log10(size))) for name, size in typical.items()})
+
+
 def captioned(caption: str, table: pd.DataFrame, *, most_rows: int | None = 30) -> str:
-    body = table.to_html(
-        border=0,
-        float_format="{:.3g}".format,
-        na_rep="",
-        max_rows=most_rows,
-        index=any(name is not None for name in table.index.names),
-    )
+    labelled = any(name is not None for name in table.index.names)
+    body = rounded(table).to_html(border=0, na_rep="", max_rows=most_rows, index=labelled, index_names=False)
     return f'<div class="{_NO_MATH}"><p>{escape(caption)}</p>{body}</div>'

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from ._diagnostics import check_data
 from ._held_out import Outcome, fit_and_predict
-from ._html import captioned
+from ._html import captioned, rounded
 from ._scores import Fold, score
 from .errors import DataError, FitWarning, NearTieWarning
 from .model import NFQI
@@ -66,7 +66,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         tables = [
-            f"{caption}\n{table.rename_axis(None).to_string(float_format='{:.3g}'.format, na_rep='')}"
+            f"{caption}\n{rounded(table).to_string(index_names=False, na_rep='')}"
             for caption, table in self._sections()
         ]
         return "\n\n".join([*tables, *self._failures()])
@@ -156,7 +156,10 @@ def _run(
 ) -> dict[str, list[Outcome]]:
     done: dict[tuple[str, int], Outcome] = {}
     every_task = list(product(models, range(len(parts))))
-    with tqdm(total=len(every_task), leave=False, disable=None if progress is None else not progress) as bar:
+    bar = tqdm(total=len(every_task), leave=False, disable=None if progress is None else not progress)
+    with bar, warnings.catch_warnings():
+        # joblib replaces a worker whose memory has grown, which loses nothing.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         # A worker that dies, say for memory, takes its batch along. What is left then runs model by model.
         for names in (list(models), *([name] for name in models)):
             tasks = [task for task in every_task if task[0] in names and task not in done]
