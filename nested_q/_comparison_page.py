@@ -67,8 +67,9 @@ def _warnings(result: Comparison) -> list[str]:
     is_tie = notes["kind"] == NearTieWarning.__name__
     lines = [f"{note.model}, fold {note.fold}: {note.message}" for note in notes[~is_tie].itertuples()]
     if is_tie.any():
+        names = ", ".join(map(str, notes["model"][is_tie].unique()))
         lines.append(
-            f"Near-ties for {', '.join(map(str, notes['model'][is_tie].unique()))}: in most states of a group, "
+            f"Near-ties for {names}: in most states of a group, "
             "no action is best with probability 0.9. Low agreement between models may then matter little."
         )
     return (

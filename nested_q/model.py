@@ -50,6 +50,7 @@ class NFQI(BaseEstimator):
         scheme: "joint", "two-stage", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default.
         q_range: Known bounds on Q, to which the targets and the draws are clipped.
+        dynamics: Must be None: the fit uses logged rows only, with no model of the transitions.
         perturbation: What counts as independent: each "row", or each "episode" (subject, if given).
         backup: How a draw values the next state: "debiased" corrects the "max" for near-ties.
         pessimism: Value each next action this many posterior standard deviations lower, so that the
@@ -75,6 +76,7 @@ class NFQI(BaseEstimator):
         scheme: str = "joint",
         draws: int | None = None,
         q_range: tuple[float, float] | None = None,
+        dynamics: None = None,
         perturbation: str = "episode",
         backup: str = "debiased",
         pessimism: float = 0.0,
@@ -89,6 +91,7 @@ class NFQI(BaseEstimator):
         self.scheme = scheme
         self.draws = draws
         self.q_range = q_range
+        self.dynamics = dynamics
         self.perturbation = perturbation
         self.backup = backup
         self.pessimism = pessimism

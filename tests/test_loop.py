@@ -214,6 +214,7 @@ def test_data_that_cannot_be_fitted():
         {"perturbation": "patient"},
         {"backup": "min"},
         {"pessimism": -1},
+        {"dynamics": GaussianProcess()},
         {"device": "gpu"},
         {"device": "cuda:99"},
         {"approximator": GaussianProcess},
