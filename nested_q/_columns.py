@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import unicodedata
+import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
-from .errors import DataError
+from .errors import DataError, DataWarning
 
 _FLAGS = {
     "true": True,
@@ -23,6 +25,9 @@ _FLAGS = {
     "0": False,
     "0.0": False,
 }
+_NUMBER_WITH_UNIT = r"^\s*[$€£]?[-+]?\d[\d.,]*\s*(\D*)$"
+_MOST_NUMERIC_LEVELS = 8
+"""A few values such as '10 mg' make fine categories; more of them are a measurement."""
 
 
 def plain(value: Any) -> Any:
@@ -102,6 +107,10 @@ def holds_categories(column: pd.Series) -> bool:
     if is_word.sum() < column.notna().sum() / 2:
         remedy = "Correct it, leave it empty if it is missing, or list the column under `categorical`."
         refuse(column, is_word, "{} is not a number, though most of the column is", remedy)
+    units = pd.Series(column.dropna().unique()).astype(str).str.extract(_NUMBER_WITH_UNIT, expand=False)
+    if len(units) > _MOST_NUMERIC_LEVELS and units.notna().all() and units.nunique() == 1:
+        remedy = "Write plain numbers with decimal points, or list the column under `categorical`."
+        refuse(column, is_word, "{} is a number written as text", remedy)
     return True
 
 
@@ -128,7 +137,22 @@ def labels(column: pd.Series, most: int, remedy: str) -> tuple[Any, ...]:
             refuse(column, column == label, "{} cannot be a label", "Convert the column to text or numbers.")
         if isinstance(label, float) and np.isinf(label):
             refuse(column, column == label, "the value is infinite", "Replace it with a finite label.")
+    _warn_of_lookalikes(column, distinct)
     return tuple(sorted(distinct, key=_sort_key))
+
+
+def _warn_of_lookalikes(column: pd.Series, distinct: Sequence[Any]) -> None:
+    spellings: dict[str, list[Any]] = {}
+    for label in distinct:
+        bare = "".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
+        spellings.setdefault(bare, []).append(label)
+    if alike := [listed(found) for found in spellings.values() if len(found) > 1]:
+        warnings.warn(
+            f"Column {column.name!r} has labels that look alike but count as different: {'; '.join(alike)}. "
+            "If they mean the same, spell them the same.",
+            DataWarning,
+            stacklevel=2,
+        )
 
 
 def codes(column: pd.Series, known: Sequence[Any]) -> NDArray[np.float64]:

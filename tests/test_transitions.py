@@ -212,3 +212,21 @@ def test_a_split_takes_its_share_of_each_group(small):
     assert trial().split(0.2)[1].summary()["episodes"].tolist() == [6, 2]
     with pytest.raises(nq.DataError, match="'renal' has 2 independent"):
         trial(small).folds(3)
+
+
+@pytest.mark.parametrize(("column", "label"), [("dose", "LOW"), ("site", " west."), ("dose", "\uff4cow")])
+def test_labels_that_look_alike_are_flagged(column, label):
+    frame = trial_table()
+    frame.loc[0, column] = label
+    with pytest.warns(nq.DataWarning, match=f"{column!r} has labels that look alike.*{label}"):
+        trial(frame)
+
+
+@pytest.mark.parametrize(
+    "write", ["{:.1f} mg".format, "${:.1f}".format, lambda x: f"{x:.1f}".replace(".", ",")]
+)
+def test_numbers_written_as_text_do_not_silently_become_categories(write):
+    frame = trial_table().assign(level=lambda table: table["level"].map(write))
+    with pytest.raises(nq.DataError, match=r"'level', row 0.*number written as text"):
+        trial(frame)
+    assert len(trial(frame, categorical="level").schema.columns[0].levels) == frame["level"].nunique()
