@@ -60,12 +60,7 @@ def sweep(
     sweeps = []
     for position in swept:
         column, values = schema.columns[position], own[:, position]
-        positions = np.unique(values)
-        if column.levels is not None:
-            positions = np.arange(len(column.levels), dtype=float)
-        elif len(positions) > _POINTS:
-            low, high = np.quantile(values, [_TAIL, 1 - _TAIL])
-            positions = np.linspace(low, high, _POINTS) if low < high else positions[[0, -1]]
+        positions = _range(values) if column.levels is None else np.arange(float(len(column.levels)))
         sweeps.append(Sweep(column.name, positions, column.levels))
     fixed = {
         column.name: at.get(column.name, _typical(values, column.levels))
@@ -79,6 +74,13 @@ def sweep(
     }
     q = model.posterior(pd.DataFrame(varied | fixed), schema.groups[code])
     return Grid(sweeps, q, schema.groups[code], fixed, own[:, swept])
+
+
+def _range(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The values themselves where they are few, or else even steps; without outliers if any range is left."""
+    low, high = np.quantile(values, [_TAIL, 1 - _TAIL], method="inverted_cdf")
+    distinct = np.unique(values if low == high else values.clip(low, high))
+    return distinct if len(distinct) <= _POINTS else np.linspace(distinct[0], distinct[-1], _POINTS)
 
 
 def _typical(values: NDArray[np.float64], levels: tuple[Any, ...] | None) -> Any:

@@ -88,6 +88,7 @@ def _band(
 def _finish_bands(ax: Axes, grid: Grid, quantity: str, interval: Interval) -> Axes:
     _label(ax.xaxis, grid.sweeps[0])
     ax.set_ylabel(_text(quantity))
+    ax.margins(y=0.14)  # Room for the method below the bands.
     _title(ax, f"{grid.group}: {interval.description.partition(':')[0]}", _fixed(grid))
     ax.text(
         0.01, 0.01, textwrap.fill(interval.method, 60), transform=ax.transAxes, size="x-small", color="0.4"

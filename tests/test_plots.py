@@ -40,6 +40,13 @@ def test_q_bands(fitted, ax):
     assert [text.get_text().strip() for text in ax.get_legend().texts] == ["high", "low", "none"]
 
 
+def test_an_outlier_does_not_stretch_a_sweep(fitted, ax):
+    frame = trial_table(120).assign(level=lambda table: table["level"].round())
+    frame.loc[0, "level"] = 1000
+    plots.q_bands(fitted[0], trial(frame, state=["level", "site", "week"]), "level", "renal", ax=ax)
+    assert set(ax.lines[0].get_xdata()) <= set(range(-3, 4))
+
+
 def test_a_contrast_over_categories(fitted, ax):
     plots.contrast(*fitted, "site", "high", "low", "renal", at={"level": 0, "week": 1}, ax=ax)
     states = pd.DataFrame({"site": [text.get_text() for text in ax.get_xticklabels()], "level": 0, "week": 1})
