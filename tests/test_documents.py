@@ -1,0 +1,44 @@
+"""The examples of the README, the docs and the notebooks must run."""
+
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from support import ROOT, examples
+
+PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+# test_conformance.py runs the page on writing an approximator.
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and "writing" not in page])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile(examples(page), page, "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text(encoding="utf-8")):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists()
+        if heading:
+            assert f"# {heading.replace('-', ' ')}" in path.read_text(encoding="utf-8").lower().replace(
+                "-", " "
+            )
+
+
+def pictures(notebook):
+    return sum(
+        "image/png" in out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", [])
+    )
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_run_and_are_kept_with_their_pictures(path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(path, as_version=4)
+    kept = pictures(notebook)
+    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
+    assert pictures(notebook) == kept > 0
