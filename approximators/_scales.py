@@ -31,6 +31,8 @@ NOISE_FLOOR = 1e-3
 _COST_OF_DIFFERING = 3.0
 """Nats by which a group's own terms must raise the evidence to get half of the weight."""
 
+_STALE = 0.25
+"""Nats per row by which a warm start may trail a fresh one."""
 _LOG_BOUNDS = (-12.0, 5.0)
 _SLICE_OFFSETS = np.array([-5, -2.5, -1.2, -0.5, -0.2, 0, 0.2, 0.5, 1.0, 2.0])
 
@@ -106,7 +108,10 @@ class ScaleModel:
         self, likelihood: Likelihood, start: Tensor, also: Sequence[Tensor] = (), steps: int = 40
     ) -> Tensor:
         """The most probable point. Log-scale parameters in `also` are maximized with it, in place."""
-        point = start.clone().requires_grad_()
+        # The first targets can be free of noise, when the state decides the reward. From the scales
+        # that suited them, the gradient is so steep that the search leaps to fitting noise alone.
+        lag = self.log_density(self.start(), likelihood) - self.log_density(start, likelihood)
+        point = (self.start() if lag > _STALE * len(self.design.inputs) else start.clone()).requires_grad_()
         parameters = [point, *also]
 
         def loss_and_gradient(vector: np.ndarray) -> tuple[float, np.ndarray]:
