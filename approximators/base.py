@@ -121,6 +121,10 @@ class Approximator(BaseEstimator, ABC):
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         """Start afresh on these rows. `rng` is the only source of randomness allowed."""
 
+    def resume(self, design: Design, rng: np.random.Generator) -> None:
+        """`prepare` for other rows of the same problem. Override it to keep what `tune` has learned."""
+        self.prepare(design, rng)
+
     def tune(self, targets: Tensor, final: bool) -> None:
         """Learn what all draws share (scales, features) from the (row,) mean targets."""
 
@@ -138,6 +142,13 @@ class Approximator(BaseEstimator, ABC):
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         """`predict` for fixed inputs, valid until the next `tune`. Override it to cache features."""
         return lambda: self.predict(inputs, component)
+
+    def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
+        """From inputs to the (state, action) mean of `predict`, up to the draws' Monte Carlo error.
+
+        Rollouts call it at every step, so override it where there is a shortcut.
+        """
+        return lambda inputs: self.predict(inputs, component).mean(0)
 
     @abstractmethod
     def get_state(self) -> dict[str, Tensor]:

@@ -164,6 +164,21 @@ def check_refit(approximator: Approximator, device: str) -> None:
 
 
 @_check
+def check_resume_and_quick_mean(approximator: Approximator, device: str) -> None:
+    """After `resume` the fit follows the new rows, and `quick_mean` agrees with the draws."""
+    fitted, sample = _fit(clone(approximator), _sample(device, (30, 12))), _sample(device, effect=-1)
+    with torch.no_grad():
+        fitted.resume(sample.design, np.random.default_rng(0))
+        fitted.tune(sample.targets, final=True)
+        _settle(fitted, sample.targets)
+        quick = fitted.quick_mean(1)(sample.design.tensor(_QUERIES)).cpu().numpy()
+    draws = _predict(fitted, device, 1)
+    error = _error(draws, -_truth(_QUERIES, 1))
+    _require(error < 0.25, f"g_f is off by {error:.3f} on the new rows.")
+    assert_allclose(quick, draws.mean(0), atol=0.3 * draws.std(0).mean())
+
+
+@_check
 def check_save_and_load(approximator: Approximator, device: str) -> None:
     """The state is plain arrays, from which a new object predicts the same on the CPU."""
     fitted, buffer = _fit(clone(approximator), _sample(device, (30, 12))), io.BytesIO()

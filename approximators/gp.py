@@ -68,7 +68,6 @@ class GaussianProcess(Approximator):
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         require_choice("kernel", self.kernel, tuple(_SMOOTHNESS))
         require_counts(inducing_points=self.inducing_points)
-        self._design, self._rng = design, rng
         n_inputs = design.inputs.shape[1]
         # Distances grow with the root of the dimension, and so must a plausible lengthscale.
         typical = 2 * math.sqrt(n_inputs)
@@ -76,10 +75,7 @@ class GaussianProcess(Approximator):
         self._log_lengthscale_prior = gpytorch.priors.NormalPrior(
             design.tensor(math.log(typical)), design.tensor(1.5)
         )
-        self._search, self._search_rows = design.subsample(_SEARCH_ROWS, rng)
-        distinct = design.inputs.unique(dim=0)
-        order = rng.permutation(len(distinct))[: max(_CANDIDATES, self.inducing_points)]
-        self._candidates = distinct[torch.as_tensor(order, device=distinct.device)]
+        self.resume(design, rng)
         self._mode = ScaleModel(design).start()
 
         frequencies = rng.standard_normal((n_inputs, _FREQUENCIES))
@@ -88,6 +84,13 @@ class GaussianProcess(Approximator):
             frequencies /= np.sqrt(rng.chisquare(freedom, _FREQUENCIES) / freedom)
         self._state = {"frequencies": design.tensor(frequencies)}
         self._choose_inducing_points()
+
+    def resume(self, design: Design, rng: np.random.Generator) -> None:
+        self._design, self._rng = design, rng
+        self._search, self._search_rows = design.subsample(_SEARCH_ROWS, rng)
+        distinct = design.inputs.unique(dim=0)
+        order = rng.permutation(len(distinct))[: max(_CANDIDATES, self.inducing_points)]
+        self._candidates = distinct[torch.as_tensor(order, device=distinct.device)]
 
     def _choose_inducing_points(self) -> None:
         points = self._candidates
@@ -180,6 +183,11 @@ class GaussianProcess(Approximator):
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         with torch.no_grad():
             return self.bind(inputs, component)()
+
+    def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
+        points, mean = self._state["inducing"], self._state["coefficients"][component].mean(0)
+        weights = (mean[:, 1:] @ self._whiten(torch.eye(len(points)).to(points))).T
+        return lambda inputs: torch.addmm(mean[:, 0], self._kernel.forward(inputs, points), weights)
 
     def get_state(self) -> dict[str, Tensor]:
         return {**self._state, "lengthscale": self._kernel.lengthscale.detach()}

@@ -76,7 +76,6 @@ class BayesianNeural(Approximator):
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         self._check_settings()
-        self._design, self._rng = design, rng
         sizes = (design.inputs.shape[1], design.n_actions, design.n_components)
         self._make_networks(*sizes)
         self._state = {"sizes": design.tensor([design.n_draws, *sizes]).long()}
@@ -85,10 +84,15 @@ class BayesianNeural(Approximator):
             self._state["bounds"] = design.tensor(design.bounds)
         weights = [design.tensor(net.initial_weights(self.bodies, rng)).float() for net in self._networks]
         self._state |= {f"body_{component}": body for component, body in enumerate(weights)}
+        self._mode = ScaleModel(design).start()
+        self.resume(design, rng)
+
+    def resume(self, design: Design, rng: np.random.Generator) -> None:
+        self._design, self._rng = design, rng
+        weights = [self._state[f"body_{component}"] for component in range(design.n_components)]
         _, cluster = np.unique(design.clusters, return_inverse=True)
         bootstrap = design.tensor(rng.exponential(size=(self.bodies, cluster.max() + 1))[:, cluster])
         self._trainer = Trainer(design, self._networks, weights, bootstrap * design.weights, rng)
-        self._mode = ScaleModel(design).start()
 
     def _forward(self, inputs: Tensor, component: int) -> tuple[Tensor, Tensor]:
         return self._networks[component](self._state[f"body_{component}"].to(inputs), inputs)

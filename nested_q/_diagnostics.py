@@ -64,7 +64,7 @@ def warn_of_few_subjects(data: Transitions, few: NDArray[np.bool_]) -> None:
 
 
 def warn_if_unconverged(history: pd.DataFrame, tol: float) -> None:
-    for last in history.groupby("phase", sort=False).tail(1).itertuples():
+    for last in history[history["chosen"]].itertuples():
         if not last.converged and not last.stopped:
             warn(
                 f"The {last.phase} fit has not converged after {last.iteration} iterations (error "

@@ -37,10 +37,13 @@ class Problem:
 
     design: Design
     rewards: Tensor
+    """(1, row), or (draw, row) where some rows are imagined."""
     discounts: Tensor
     successors: Successors
     frozen: Tensor | None
     """(draw, row) what earlier phases give for the logged action."""
+    start: Tensor | None
+    """Draws of Q at the successors, for the first targets."""
     q_range: tuple[float, float] | None
     horizon: float
     """How many steps a change takes to fade: 1 / (1 − γ), or an episode's length for γ = 1."""
@@ -80,12 +83,11 @@ def _bind(approximator: Approximator, design: Design, successors: Successors) ->
 
 
 def _first_values(problem: Problem, backup: Callable[[Tensor], Tensor]) -> Tensor:
-    successors = problem.successors
-    if problem.frozen is not None and successors.offset is not None:
-        return backup(successors.offset)
+    if problem.start is not None:
+        return backup(problem.start)
     # The fixed point of a constant Q removes most of the slowest transient.
     fading = (1 - problem.discounts.mean()).clamp_min(0.1 / problem.horizon)
-    return (problem.rewards.mean() / fading).expand(problem.design.n_draws, len(successors.inputs))
+    return (problem.rewards.mean() / fading).expand(problem.design.n_draws, len(problem.successors.inputs))
 
 
 def iterate(
@@ -96,13 +98,17 @@ def iterate(
     *,
     tol: float,
     max_iter: int,
+    resume: bool = False,
 ) -> Iterator[Step]:
-    """Refit the approximator in place, yielding after each iteration."""
+    """Refit the approximator in place, yielding after each iteration.
+
+    With `resume`, it has been fitted to other rows of this problem, and is tuned only once more.
+    """
     rewards, successors = problem.rewards, problem.successors
     largest = rewards.abs().max().item()
     unit = max(rewards.std(correction=0).item(), 1e-3 * largest) or 1.0
-    approximator.prepare(problem.design, rng)
-    pending = _tuning_times(approximator.tunings, problem.horizon, max_iter)
+    (approximator.resume if resume else approximator.prepare)(problem.design, rng)
+    pending = [0] if resume else _tuning_times(approximator.tunings, problem.horizon, max_iter)
     values = _first_values(problem, backup)
     change, error, calm = values, math.inf, 0
     for iteration in range(max_iter):

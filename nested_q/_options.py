@@ -24,6 +24,10 @@ def names(_context: click.Context, _option: click.Parameter, value: str | None) 
     return None if value is None else [name.strip() for name in value.split(",")]
 
 
+def approximator(name: str) -> Any:
+    return getattr(nq.approximators, APPROXIMATORS[name])()
+
+
 def _column(flag: str, text: str, required: bool = False) -> Callable[[Any], Any]:
     return click.option(flag, required=required, metavar="COLUMN", help=text)
 
@@ -54,6 +58,12 @@ _MODEL_OPTIONS = (
     click.option("--gamma", type=click.FloatRange(0, 1), default=0.9, help="The discount."),
     click.option("--draws", type=click.IntRange(2), help="Posterior draws."),
     click.option("--q-range", type=float, nargs=2, metavar="LOW HIGH", help="Known bounds on Q."),
+    click.option(
+        "--dynamics",
+        type=click.Choice(list(APPROXIMATORS)),
+        callback=lambda _context, _option, name: name and approximator(name),
+        help="Also fit this class to the transitions, and imagine rows in it.",
+    ),
     click.option("--perturbation", default="episode", help="What counts as independent: episode or row."),
     click.option("--pessimism", default=0.0, help="Standard deviations to take off Q in the backup."),
     click.option(
@@ -83,7 +93,7 @@ def data_and_models(
     from ._settings import check_settings
     from ._tables import label_in, read_table
 
-    models = {name: nq.NFQI(getattr(nq.approximators, APPROXIMATORS[name])()) for name in approximators}
+    models = {name: nq.NFQI(approximator(name)) for name in approximators}
     settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
     for model in models.values():
         check_settings(model.set_params(**settings))

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ._bellman import leaning
 from ._loop import Problem, Successors
 from ._mask import require_an_action
-from ._perturbation import Perturbation
 from ._qfunction import QFunction
+from ._rows import Rows
 from ._schemes import Phase
 from .approximators._regression import taken
-from .approximators.base import Design
 from .transitions import Transitions
 
 
@@ -34,56 +32,43 @@ def horizon(data: Transitions, gamma: float) -> float:
 
 
 def build(
-    data: Transitions,
+    rows: Rows,
     phase: Phase,
     earlier: QFunction,
-    perturbation: Perturbation,
+    *,
     twicing: float,
     gamma: float,
+    horizon: float,
     q_range: tuple[float, float] | None,
+    latest: QFunction | None = None,
 ) -> Problem:
-    def tensor(values: NDArray[np.generic]) -> torch.Tensor:
-        return torch.as_tensor(np.ascontiguousarray(values), device=earlier.device)
-
-    role = np.array([phase.fits.get(group, -1) for group in range(len(data.group_labels))])[data.groups]
-    rows = np.flatnonzero(data.usable & (role >= 0))
-    rows = rows[np.lexsort((data.actions[rows], role[rows]))]
-    counts = np.zeros((max(phase.fits.values()) + 1, len(data.action_labels)), dtype=np.int64)
-    np.add.at(counts, (role[rows], data.actions[rows]), 1)
-    states, groups, terminals = data.states[rows], data.groups[rows], data.terminals[rows]
-    next_states = data._successors[rows]
-
-    inputs = earlier.inputs(states)
-    design = Design(
-        inputs=inputs,
-        actions=tensor(data.actions[rows]),
-        counts=counts,
-        weights=tensor(np.ones(len(rows))),
-        clusters=perturbation.clusters[rows],
-        perturbation=tensor(perturbation.noise[:, perturbation.clusters[rows]]),
-        twicing=2 * twicing * leaning(earlier.n_draws, inputs),
-        shared=phase.shared,
-        bounds=q_range if phase.shared else None,
+    """`earlier` holds the frozen phases. `latest` adds this phase's fit to other rows, to go on from."""
+    rows = rows[rows.order(phase)]
+    design = rows.design(phase, earlier, twicing, q_range)
+    distinct, of_row = np.unique(
+        np.c_[rows.roles(phase), rows.groups, rows.next_states], axis=0, return_inverse=True
     )
-    distinct, of_row = np.unique(np.c_[role[rows], groups, next_states], axis=0, return_inverse=True)
     next_roles, next_groups, next_states = distinct[:, 0], distinct[:, 1].astype(np.int64), distinct[:, 2:]
     allowed = earlier.mask(next_states, next_groups)
-    allowed &= counts.any(0) if phase.shared else earlier.supported[next_groups]
-    require_an_action(allowed[of_row], data.index[rows], "the next state of row")
-    frozen, offset = None, None if allowed.all() else earlier.penalty(allowed)
-    if not phase.shared:
-        frozen = taken(earlier(states, groups), design.actions)
-        offset = earlier(next_states, next_groups).add_(earlier.penalty(allowed))
+    allowed &= design.counts.any(0) if phase.shared else earlier.supported[next_groups]
+    require_an_action(allowed[of_row], rows.index, "the next state of row")
+    frozen = None if phase.shared else taken(earlier(rows.states, rows.groups), design.actions)
+
+    def next_q(q: QFunction) -> Tensor:
+        return q(next_states, next_groups).add_(q.penalty(allowed))
+
+    offset = next_q(earlier) if not phase.shared else None if allowed.all() else earlier.penalty(allowed)
     covered = {
         c: slice(*np.searchsorted(next_roles, [c, c + 1]).tolist()) if c else slice(None)
         for c in design.components
     }
     return Problem(
         design=design,
-        rewards=tensor(data.rewards[rows]),
-        discounts=tensor(np.where(terminals, 0.0, gamma)),
-        successors=Successors(earlier.inputs(next_states), tensor(of_row), covered, offset),
+        rewards=earlier.tensor(rows.rewards.T),
+        discounts=earlier.tensor(gamma * rows.continues.T),
+        successors=Successors(earlier.inputs(next_states), earlier.tensor(of_row), covered, offset),
         frozen=frozen,
+        start=next_q(latest) if latest else None if phase.shared else offset,
         q_range=q_range,
-        horizon=horizon(data, gamma),
+        horizon=horizon,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,11 @@ class QFunction:
     n_draws: int
     device: torch.device
 
+    def tensor(self, values: NDArray[np.generic]) -> Tensor:
+        return torch.as_tensor(np.ascontiguousarray(values), device=self.device)
+
     def inputs(self, states: NDArray[np.float64]) -> Tensor:
-        return torch.as_tensor(self.scaler(states), device=self.device)
+        return self.tensor(self.scaler(states))
 
     @torch.no_grad()
     def __call__(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> Tensor:
@@ -48,6 +51,27 @@ class QFunction:
                     for component in phase.serves.get(group, ()):
                         q[:, rows] += approximator.predict(inputs, component)
         return q
+
+    def quick_mean(self) -> Callable[[Tensor, NDArray[np.int64]], Tensor]:
+        """From inputs and groups to the (state, action) mean over draws, for many calls with few states."""
+        parts = [
+            (
+                approximator.quick_mean(component),
+                np.array([component in phase.serves.get(group, ()) for group in range(len(self.supported))]),
+            )
+            for phase, approximator in self.stages
+            for component in sorted(set().union(*phase.serves.values()))
+        ]
+
+        def mean(inputs: Tensor, groups: NDArray[np.int64]) -> Tensor:
+            total = inputs.new_zeros(len(inputs), self.supported.shape[1])
+            for part, served in parts:
+                if len(members := np.flatnonzero(served[groups])):
+                    rows = slice(None) if len(members) == len(groups) else self.tensor(members)
+                    total[rows] += part(inputs[rows])
+            return total
+
+        return mean
 
     def allowed(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> NDArray[np.bool_]:
         """(state, action): whether the action has data behind it and is not forbidden."""

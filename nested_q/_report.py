@@ -9,7 +9,7 @@ from .transitions import Transitions
 def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
     counts, values = data.summary(), model.summary(data, level)
     used, left_out = counts["rows_used"].sum(), counts["rows_left_out"].sum()
-    last = model.history_.iloc[-1]
+    last = model.history_[model.history_["chosen"]].iloc[-1]
     outcome = "Converged" if model.converged_ else "NOT converged"
     logged = data.action_counts().pipe(lambda table: table.div(table.sum(axis=1), axis=0))
     recommended = values.iloc[:, 3:].set_axis(logged.columns, axis=1).rename_axis(None)
@@ -26,4 +26,7 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
         f"Share of rows where each action is recommended\n{recommended.to_string(float_format=share)}",
         f"Share of rows where it was taken\n{logged.to_string(float_format=share)}",
     ]
+    if model.dynamics_error_ is not None:
+        errors = model.dynamics_error_.to_string(index=False, float_format="{:.3g}".format)
+        sections.append(f"Error of the dynamics on held-out episodes, and of a constant (baseline)\n{errors}")
     return "\n\n".join(sections)

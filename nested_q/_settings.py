@@ -30,8 +30,10 @@ def check_settings(model: NFQI) -> None:
         raise ValueError(
             f"pessimism must be a number of standard deviations from 0, not {model.pessimism!r}."
         )
-    if model.dynamics is not None:
-        raise ValueError("dynamics must be None: this version cannot fit a model of the transitions.")
+    if not isinstance(model.dynamics, Approximator | None):
+        raise ValueError(
+            f"dynamics must be None or an instance such as GaussianProcess(), not {model.dynamics!r}."
+        )
     require_choice("scheme", model.scheme, tuple(SCHEMES))
     require_choice("perturbation", model.perturbation, ("row", "episode"))
     require_choice("backup", model.backup, tuple(BACKUPS))

@@ -35,6 +35,7 @@ class Contents(NamedTuple):
     schema: Schema
     q: QFunction
     history: pd.DataFrame
+    dynamics_error: pd.DataFrame | None
 
 
 def _probe(q: QFunction) -> np.ndarray:
@@ -47,7 +48,7 @@ def _probe(q: QFunction) -> np.ndarray:
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    settings, schema, q, history = contents
+    settings, schema, q, history, dynamics_error = contents
     arrays = {"mean": q.scaler.mean, "gain": q.scaler.gain, "supported": q.supported, "probe": _probe(q)}
     for stage, (_, approximator) in enumerate(q.stages):
         arrays |= {f"{stage}/{name}": value.cpu().numpy() for name, value in approximator.get_state().items()}
@@ -62,6 +63,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "group_column": encode(schema.group_column),
         "draws": q.n_draws,
         "history": history.to_dict("list"),
+        "dynamics_error": None if dynamics_error is None else encode(dynamics_error.to_dict("list")),
         "arrays": list(arrays),
     }
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
@@ -123,4 +125,5 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         raise ModelFileError(
             "It no longer predicts what it did when saved. Has a class that it uses changed?"
         )
-    return Contents(settings, schema, q, pd.DataFrame(manifest["history"]))
+    errors = decode(manifest["dynamics_error"], ())
+    return Contents(settings, schema, q, pd.DataFrame(manifest["history"]), errors and pd.DataFrame(errors))

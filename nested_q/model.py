@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,15 @@ from sklearn.utils.validation import check_is_fitted
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from . import _arviz, _diagnostics, _problem, _storage
+from . import _arviz, _diagnostics, _storage
 from ._bellman import BACKUPS, Backup
 from ._columns import label_array, one_each
-from ._loop import Step, iterate
-from ._mask import Mask, Rules, require_an_action
-from ._perturbation import Perturbation, has_few_subjects
+from ._fitting import Fitting
+from ._loop import Step
+from ._mask import Rules
+from ._perturbation import has_few_subjects
 from ._qfunction import QFunction, chunks
-from ._schema import Scaler, Schema
-from ._schemes import phases
+from ._schema import Schema
 from ._settings import check_settings, resolve_device
 from .approximators.base import Approximator, Parameter
 from .posterior import Draws, Posterior
@@ -48,9 +48,10 @@ class NFQI(BaseEstimator):
         approximator: The function class. It is cloned, never changed.
         gamma: The discount, from 0 to 1. 1 needs episodes that end.
         scheme: "joint", "two-stage", "pooled", "separate" or "transfer".
-        draws: How many posterior draws; None takes the approximator's default.
+        draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
         q_range: Known bounds on Q, to which the targets and the draws are clipped.
-        dynamics: Must be None: the fit uses logged rows only, with no model of the transitions.
+        dynamics: A function class for the transitions themselves. The fit then adds rows imagined in
+            that model, and keeps the iterate whose policy does best in it.
         perturbation: What counts as independent: each "row", or each "episode" (subject, if given).
         backup: How a draw values the next state: "debiased" corrects the "max" for near-ties.
         pessimism: Value each next action this many posterior standard deviations lower, so that the
@@ -58,14 +59,16 @@ class NFQI(BaseEstimator):
         forbid: Rules (action, condition, ...), such as [("raise", ("dose_mg", ">=", 120))]. Where all of a
             rule's conditions hold, its action is neither recommended nor counted on in the future.
         tol: Stop within this distance of the fixed point, in standard deviations of the reward.
-        max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000.
+        max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000,
+            or 140 with `dynamics`.
         seed: The same seed gives the same fit; None gives a new one each time.
         device: "cpu", "cuda", "cuda:1" and so on, or "auto" for a GPU where there is one.
 
     Attributes:
         actions_, groups_: The user's labels; the background group comes first.
-        history_: One line per iteration.
-        converged_: Whether every phase met `tol`.
+        history_: One line per iteration; `chosen` marks the one that each phase kept.
+        converged_: Whether those met `tol`.
+        dynamics_error_: The dynamics' error on held-out episodes, by group and quantity; None without.
     """
 
     def __init__(
@@ -76,7 +79,7 @@ class NFQI(BaseEstimator):
         scheme: str = "joint",
         draws: int | None = None,
         q_range: tuple[float, float] | None = None,
-        dynamics: None = None,
+        dynamics: Approximator | None = None,
         perturbation: str = "episode",
         backup: str = "debiased",
         pessimism: float = 0.0,
@@ -106,6 +109,7 @@ class NFQI(BaseEstimator):
     _fitted_with: dict[str, Any]
     """The settings at the time of the fit, which a later `set_params` must not change."""
     history_: pd.DataFrame
+    dynamics_error_: pd.DataFrame | None
 
     def fit(
         self,
@@ -139,43 +143,19 @@ class NFQI(BaseEstimator):
     def _run(
         self, data: Transitions, callbacks: Sequence[Callable[[Progress], bool | None]], progress: bool | None
     ) -> None:
-        plan = phases(self.scheme, len(data.group_labels))
         self._schema, self._fitted_with = data.schema, clone(self).get_params(deep=False)
-        self._q = QFunction(
-            scaler=Scaler.learn(data.schema.columns, data.states),
-            stages=[],
-            supported=_problem.supported_actions(data, plan),
-            mask=Mask(self.forbid, data.schema),
-            n_draws=int(self.draws or self.approximator.default_draws),
-            device=resolve_device(self.device),
-        )
-        require_an_action(self._q.allowed(data.states, data.groups), data.index)
-        noise_rng, *phase_rngs = np.random.default_rng(self.seed).spawn(1 + len(plan))
-        perturbation = Perturbation.draw(data, self.perturbation, self._q.n_draws, noise_rng)
-        q_range = None if self.q_range is None else (float(self.q_range[0]), float(self.q_range[1]))
-        backup, history = self._backup, []
-        for phase, rng in zip(plan, phase_rngs, strict=True):
-            problem = _problem.build(
-                data, phase, self._q, perturbation, backup.twicing, float(self.gamma), q_range
-            )
-            approximator = clone(self.approximator)
-            self._q.stages.append((phase, approximator))
-            max_iter = self.max_iter or min(5000, round(20 * problem.horizon) + 50)
-            steps = iterate(approximator, problem, backup.value, rng, tol=self.tol, max_iter=max_iter)
-            with tqdm(
-                steps, phase.name, leave=False, disable=None if progress is None else not progress
-            ) as bar:
-                for step in bar:
-                    bar.set_postfix(error=f"{step.error:.2g}", tol=self.tol, refresh=False)
-                    report = Progress(**asdict(step), phase=phase.name, model=self)
+        fitting, history = Fitting(self._fitted_with, self._backup, data), []
+        self._q, self.dynamics_error_ = fitting.q, fitting.dynamics_error
+        for phase in fitting.plan:
+            hidden = None if progress is None else not progress
+            with tqdm(fitting.run(phase), phase.name, leave=False, disable=hidden) as bar:
+                for line in bar:
+                    bar.set_postfix(error=f"{line['error']:.2g}", tol=self.tol, refresh=False)
+                    step = {field.name: line[field.name] for field in fields(Step)}
+                    report = Progress(**step, phase=phase.name, model=self)
                     answers = [callback(report) for callback in callbacks]
-                    history.append({"phase": phase.name, **asdict(step), "stopped": any(answers)})
-                    if any(answers):
-                        break
-            # Keeping only the state frees the training rows, and makes this model the one a file holds.
-            released = clone(self.approximator)
-            released.set_state(approximator.get_state())
-            self._q.stages[-1] = (phase, released)
+                    line["stopped"] = any(answers)
+                    history.append(line)
         self.history_ = pd.DataFrame(history)
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -194,7 +174,7 @@ class NFQI(BaseEstimator):
     @property
     def converged_(self) -> bool:
         check_is_fitted(self)
-        return bool(self.history_.groupby("phase")["converged"].last().all())
+        return bool(self.history_.loc[self.history_["chosen"], "converged"].all())
 
     @property
     def _backup(self) -> Backup:
@@ -323,7 +303,8 @@ class NFQI(BaseEstimator):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a file, which replaces any old one only when it is complete."""
         check_is_fitted(self)
-        _storage.write(path, _storage.Contents(self._fitted_with, self._schema, self._q, self.history_))
+        contents = self._fitted_with, self._schema, self._q, self.history_, self.dynamics_error_
+        _storage.write(path, _storage.Contents(*contents))
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence[type] = ()) -> NFQI:
@@ -334,5 +315,5 @@ def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence
     """
     contents = _storage.read(path, resolve_device(device), classes)
     model = clone(NFQI(**{**contents.settings, "device": device}))
-    model._fitted_with, model._schema, model._q, model.history_ = contents
+    model._fitted_with, model._schema, model._q, model.history_, model.dynamics_error_ = contents
     return model

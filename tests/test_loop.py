@@ -55,6 +55,19 @@ def test_noise_is_carried_through_the_recursion():
 
 
 @every_class
+def test_a_reward_without_noise_does_not_mislead_later_tuning(approximator):
+    """The first targets are exact and the later ones are not. Q = x / (1 − γ·0.8)."""
+    x, noise = np.random.default_rng(0).normal(size=(2, 600))
+    data = nq.Transitions.from_arrays(states=x, actions=0 * x, rewards=x, next_states=0.8 * x + 0.1 * noise)
+    seen = []
+    model = nq.NFQI(approximator, gamma=0.5, draws=16).fit(
+        data, callbacks=[lambda step: seen.append(step.model.posterior([1.0]).mean.item())]
+    )
+    assert min(seen) > 0.8
+    assert model.posterior([1.0]).mean.item() == pytest.approx(1 / 0.6, abs=0.1)
+
+
+@every_class
 def test_two_stage_trial_without_discount(approximator):
     """Starting with +1 pays less at once, but leads to the state where +1 pays 2."""
     rng = np.random.default_rng(0)
@@ -214,7 +227,7 @@ def test_data_that_cannot_be_fitted():
         {"perturbation": "patient"},
         {"backup": "min"},
         {"pessimism": -1},
-        {"dynamics": GaussianProcess()},
+        {"dynamics": GaussianProcess},
         {"device": "gpu"},
         {"device": "cuda:99"},
         {"approximator": GaussianProcess},

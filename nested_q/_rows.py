@@ -1,0 +1,94 @@
+"""Rows with a Bellman target, logged or imagined, and their layout for an approximator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ._bellman import leaning
+from ._perturbation import Perturbation
+from ._qfunction import QFunction
+from ._schemes import Phase
+from .approximators.base import Design
+from .transitions import Transitions
+
+
+@dataclass(frozen=True)
+class Rows:
+    states: NDArray[np.float64]
+    actions: NDArray[np.int64]
+    groups: NDArray[np.int64]
+    next_states: NDArray[np.float64]
+    """A terminal row stands in for its own."""
+    rewards: NDArray[np.float64]
+    """(row, 1), or (row, draw) where the draws disagree."""
+    continues: NDArray[np.float64]
+    """The probability that the episode goes on, shaped like `rewards`."""
+    clusters: NDArray[np.int64]
+    noise: NDArray[np.float64]
+    """(row, draw), equal within a cluster."""
+    index: pd.Index
+
+    @classmethod
+    def logged(cls, data: Transitions, perturbation: Perturbation) -> Rows:
+        return cls(
+            states=data.states,
+            actions=data.actions,
+            groups=data.groups,
+            next_states=data._successors,
+            rewards=data.rewards[:, None],
+            continues=np.where(data.terminals[:, None], 0.0, 1.0),
+            clusters=perturbation.clusters,
+            noise=perturbation.noise.T[perturbation.clusters],
+            index=data.index,
+        )[data.usable]
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __getitem__(self, rows: NDArray[np.generic]) -> Rows:
+        return Rows(**{field.name: getattr(self, field.name)[rows] for field in fields(self)})
+
+    def __add__(self, other: Rows) -> Rows:
+        """The rows of both, which share no cluster."""
+        other = replace(other, clusters=other.clusters + self.clusters.max() + 1)
+
+        def stacked(name: str) -> NDArray[np.generic]:
+            parts = [getattr(rows, name) for rows in (self, other)]
+            width = max(part.shape[1:] for part in parts)
+            return np.concatenate([np.broadcast_to(part, (len(part), *width)) for part in parts])
+
+        arrays = {field.name: stacked(field.name) for field in fields(self) if field.name != "index"}
+        return Rows(**arrays, index=self.index.append(other.index))  # type: ignore[arg-type]
+
+    def roles(self, phase: Phase) -> NDArray[np.int64]:
+        """Each row's group in the phase's regression, or −1 if the phase leaves it out."""
+        return np.array([phase.fits.get(group, -1) for group in range(self.groups.max() + 1)])[self.groups]
+
+    def order(self, phase: Phase) -> NDArray[np.int64]:
+        """The positions of the phase's rows, sorted as a `Design` needs them."""
+        roles = self.roles(phase)
+        own = np.flatnonzero(roles >= 0)
+        return own[np.lexsort((self.actions[own], roles[own]))]
+
+    def design(
+        self, phase: Phase, q: QFunction, twicing: float, bounds: tuple[float, float] | None = None
+    ) -> Design:
+        """Of rows that are in `order`."""
+        counts = np.zeros((max(phase.fits.values()) + 1, q.supported.shape[1]), dtype=np.int64)
+        np.add.at(counts, (self.roles(phase), self.actions), 1)
+        inputs = q.inputs(self.states)
+        return Design(
+            inputs=inputs,
+            actions=q.tensor(self.actions),
+            counts=counts,
+            weights=q.tensor(np.ones(len(self))),
+            clusters=self.clusters,
+            perturbation=q.tensor(self.noise.T),
+            twicing=2 * twicing * leaning(q.n_draws, inputs),
+            shared=phase.shared,
+            bounds=bounds if phase.shared else None,
+        )
