@@ -15,10 +15,11 @@ from scipy.stats import bootstrap
 from sklearn.base import clone
 
 import nested_q as nq
+from nested_q._resumable import run
 from nested_q.approximators import GaussianProcess, HierarchicalLinear
 
 from .problems import GAMMA, Array, Codes, Dosing, Linear, Problem, Tabular
-from .resumable import run, study_command
+from .study import study_command
 
 _EPISODES, _DATA_SETS, _EXPLORATION = (50, 15), 60, 0.1
 _PROBLEMS = {

@@ -13,12 +13,13 @@ from sklearn.base import clone
 
 import nested_q as nq
 from nested_q._held_out import Outcome, fit_and_predict
+from nested_q._resumable import run
 from nested_q._scores import score
 from nested_q.approximators import HierarchicalLinear, RandomForest
 
 from .calibration.cells import CLASSES, PROBLEMS, Cell
 from .problems import GAMMA
-from .resumable import run, study_command
+from .study import study_command
 
 _PROBLEMS = (
     "dosing",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -88,8 +88,8 @@ def _steps(
 
 
 def collect(
-    envs: Mapping[Hashable, Env | VectorEnv],
-    episodes: int | Mapping[Hashable, int],
+    envs: Mapping[Any, Env | VectorEnv],
+    episodes: int | Mapping[Any, int],
     policy: Policy = None,
     *,
     max_steps: int = 1000,
@@ -126,8 +126,8 @@ def collect(
 
 
 def score(
-    envs: Mapping[Hashable, Env | VectorEnv],
-    episodes: int | Mapping[Hashable, int],
+    envs: Mapping[Any, Env | VectorEnv],
+    episodes: int | Mapping[Any, int],
     policy: Policy = None,
     *,
     gamma: float = 1.0,

@@ -1,5 +1,6 @@
 from . import approximators as approximators
 from . import envs as envs
+from . import paper as paper
 from . import plots as plots
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare

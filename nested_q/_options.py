@@ -54,7 +54,9 @@ _TABLE_OPTIONS = (
     ),
 )
 _MODEL_OPTIONS = (
-    click.option("--scheme", default="joint", help="joint, two-stage, pooled, separate or transfer."),
+    click.option(
+        "--scheme", default="joint", help="joint, two-stage, background-first, pooled, separate or transfer."
+    ),
     click.option("--gamma", type=click.FloatRange(0, 1), default=0.9, help="The discount."),
     click.option("--draws", type=click.IntRange(2), help="Posterior draws."),
     click.option("--q-range", type=float, nargs=2, metavar="LOW HIGH", help="Known bounds on Q."),

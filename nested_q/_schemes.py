@@ -1,4 +1,4 @@
-"""The five ways to share data between groups, each a list of phases for the one loop."""
+"""The ways to share data between groups, each a list of phases for the one loop."""
 
 from __future__ import annotations
 
@@ -35,9 +35,16 @@ def _separate(groups: range) -> list[Phase]:
     return [_one_function(f"group {k}", groups[k : k + 1], groups[k : k + 1]) for k in groups]
 
 
+def _foreground(groups: range) -> Phase:
+    return Phase("foreground", {k: k for k in groups[1:]}, {k: (k,) for k in groups[1:]}, shared=False)
+
+
 def _two_stage(groups: range) -> list[Phase]:
-    foreground = Phase("foreground", {k: k for k in groups[1:]}, {k: (k,) for k in groups[1:]}, shared=False)
-    return [_one_function("shared", groups, groups), foreground]
+    return [_one_function("shared", groups, groups), _foreground(groups)]
+
+
+def _background_first(groups: range) -> list[Phase]:
+    return [_one_function("background", groups[:1], groups), _foreground(groups)]
 
 
 def _transfer(groups: range) -> list[Phase]:
@@ -49,6 +56,7 @@ def _transfer(groups: range) -> list[Phase]:
 SCHEMES: dict[str, Callable[[range], list[Phase]]] = {
     "joint": _joint,
     "two-stage": _two_stage,
+    "background-first": _background_first,
     "pooled": _pooled,
     "separate": _separate,
     "transfer": _transfer,

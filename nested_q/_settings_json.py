@@ -11,6 +11,7 @@ from sklearn import compose, kernel_approximation, pipeline, preprocessing
 from sklearn.base import BaseEstimator
 
 from . import approximators
+from ._paper_network import PaperNetwork
 from .errors import ModelFileError
 
 _OWN = ("BayesianNeural", "GaussianProcess", "HierarchicalLinear", "RandomForest")
@@ -82,7 +83,7 @@ def _refuse_cache(settings: dict[str, Any]) -> None:
 
 
 def _find_class(name: str, classes: Sequence[type]) -> type:
-    for known in (*classes, *_BASES):
+    for known in (*classes, *_BASES, PaperNetwork):
         if known.__name__ == name:
             return known
     if name in _OWN:

@@ -27,7 +27,7 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             except BrokenPipeError:
                 raise
-            except (ValueError, OSError) as error:
+            except (ValueError, OSError, ImportError) as error:
                 raise click.ClickException(str(error)) from error
 
 
@@ -161,3 +161,21 @@ def demo(seed: int, out: Path) -> None:
     from ._demo import run
 
     run(seed, out, click.echo)
+
+
+@main.group()
+def reproduce() -> None:
+    """Run a published study again."""
+
+
+@reproduce.command()
+@click.option("--out", type=Path, default="nested-q-cartpole", metavar="FOLDER", help="Made if need be.")
+@click.option("--seeds", type=click.IntRange(1), help="For each cell.  [default: 10, or 2 with --quick]")
+@click.option("--quick", is_flag=True, help="Tiny fits, which only show that everything runs.")
+@click.option("--jobs", type=click.IntRange(1), default=2, help="Fits to run at once.")
+def cartpole(out: Path, seeds: int | None, quick: bool, jobs: int) -> None:
+    """The CartPole figures of the NFQI paper. A run that was stopped resumes."""
+    from ._cartpole_figures import reproduce
+
+    for message in reproduce(out, seeds or (2 if quick else 10), quick, jobs):
+        click.echo(message)

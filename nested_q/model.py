@@ -47,7 +47,7 @@ class NFQI(BaseEstimator):
     Args:
         approximator: The function class. It is cloned, never changed.
         gamma: The discount, from 0 to 1. 1 needs episodes that end.
-        scheme: "joint", "two-stage", "pooled", "separate" or "transfer".
+        scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
         q_range: Known bounds on Q, to which the targets and the draws are clipped.
         dynamics: A function class for the transitions themselves. The fit then adds rows imagined in

@@ -51,6 +51,11 @@ def test_fit_and_predict_match_the_library():
     )
 
 
+def test_fit_with_dynamics_reports_their_error():
+    assert "change in level" in run(f"{FIT} --dynamics linear --draws 8").stdout
+    assert isinstance(nq.load("model.nq").dynamics, HierarchicalLinear)
+
+
 @pytest.mark.parametrize(("labels", "typed"), [((0, 1), "0"), ((0.0, 1.0), "0"), ((False, True), "false")])
 def test_a_background_that_is_not_text(labels, typed):
     frame = trial_table()

@@ -28,6 +28,7 @@ def means(model):
         ("separate", [[0], [1], [2]]),
         ("pooled", [[0, 1, 2]] * 3),
         ("two-stage", [[0, 1, 2], [1], [2]]),
+        ("background-first", [[0], [1], [2]]),
         ("transfer", [[1, 2]] * 3),
     ],
 )

@@ -4,7 +4,9 @@ from pathlib import Path
 
 import click
 
-from ..resumable import run, study_command
+from nested_q._resumable import run
+
+from ..study import study_command
 from .cells import tasks
 from .measure import as_table, trial
 from .report import figures, markdown

@@ -6,7 +6,6 @@ import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import click
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
@@ -36,19 +35,3 @@ def run(trial: Callable[..., dict], tasks: Sequence[dict], path: Path, jobs: int
             stream.write(line)
     results = {key(line): line for line in _read(path)}
     return [results[key(task)] for task in tasks]
-
-
-def study_command(main: Callable[..., None]) -> click.Command:
-    """Gives `main` the options that all studies share."""
-    for option in (
-        click.option("--first-seed", default=1000, help="Seeds below 1000 are for tuning."),
-        click.option(
-            "--share", type=click.FloatRange(0, 1, min_open=True), default=1.0, help="Of the data sets."
-        ),
-        click.option("--jobs", default=2),
-        click.option(
-            "--folder", type=Path, default="build/studies", help="Empty it after changing the code."
-        ),
-    ):
-        main = option(main)
-    return click.command(context_settings={"show_default": True})(main)

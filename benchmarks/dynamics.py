@@ -1,0 +1,75 @@
+"""python -m benchmarks.dynamics"""
+
+import math
+import warnings
+from pathlib import Path
+
+import click
+import pandas as pd
+
+import nested_q as nq
+from nested_q import _cartpole_study as cartpole
+from nested_q._cartpole_figures import mean_and_margin
+from nested_q._options import APPROXIMATORS
+from nested_q._resumable import run
+from nested_q.approximators import BayesianNeural, GaussianProcess
+
+from .calibration.measure import measure
+from .problems import GAMMA, Dosing
+from .study import study_command
+
+_FORCE = 5
+_DOSING_SETS = 50
+_SEEDS = {"joint": 20, "pooled": 5, "separate": 5, "10 foreground episodes": 5} | dict.fromkeys(
+    APPROXIMATORS, 5
+)
+
+
+def cartpole_trial(variant: str, seed: int) -> dict:
+    data = cartpole.logged(_FORCE, 200, 10 if variant == "10 foreground episodes" else 50, seed)
+    model = nq.NFQI(BayesianNeural(), gamma=0.99, q_range=(-1, 0), dynamics=GaussianProcess(), seed=seed)
+    if variant in APPROXIMATORS:
+        model = cartpole.model_free(variant, seed=seed)
+    elif variant in ("pooled", "separate"):
+        model.set_params(scheme=variant)
+    return cartpole.fit_and_score(model, data, _FORCE)
+
+
+def dosing_trial(seed: int) -> dict:
+    problem = Dosing()
+    data = problem.sample(seed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", nq.FitWarning)
+        model = nq.NFQI(GaussianProcess(), gamma=GAMMA, dynamics=GaussianProcess(), seed=seed).fit(data)
+    return {"records": [line for line in measure(model, problem, data, seed) if line["quantity"] == "q"]}
+
+
+@study_command
+def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
+    """What `dynamics=` gives on nested CartPole, and whether its intervals cover on the dosing problem."""
+
+    def seeds(count: int) -> range:
+        return range(first_seed, first_seed + math.ceil(share * count))
+
+    results = run(
+        dosing_trial, [{"seed": seed} for seed in seeds(_DOSING_SETS)], folder / "dynamics-dosing.jsonl", jobs
+    )
+    by_group = pd.json_normalize(results, "records").groupby("group")
+    figures = by_group[["cover90", "width90", "mse"]].mean().assign(error=by_group["cover90"].sem())
+    click.echo(figures.assign(rmse=figures.pop("mse") ** 0.5).round(3).to_markdown() + "\n")
+
+    tasks = [{"variant": variant, "seed": seed} for variant, count in _SEEDS.items() for seed in seeds(count)]
+    fits = pd.json_normalize(run(cartpole_trial, tasks, folder / "dynamics-cartpole.jsonl", jobs))
+    table = (
+        fits.groupby("variant", sort=False)["seconds"]
+        .agg(seeds="size", seconds="mean", longest="max")
+        .round()
+    )
+    for group in cartpole.GROUPS:
+        steps = mean_and_margin(fits, ["variant"], f"steps.{group}").set_index("variant")
+        table[group] = steps["mean"].map("{:.0f}".format) + steps["margin"].map(" ± {:.0f}".format)
+    click.echo(table.to_markdown())
+
+
+if __name__ == "__main__":
+    main()

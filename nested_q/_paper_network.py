@@ -1,0 +1,90 @@
+"""The small network of the NFQI paper. It gives a point estimate, so it is not among the approximators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .approximators.base import Approximator, Design, require_counts
+
+_HIDDEN = (10, 5)
+
+
+def _shapes(n_inputs: int) -> list[tuple[int, int]]:
+    """The action is one more input, and a layer's first row is its bias."""
+    return [(fan_in + 1, fan_out) for fan_in, fan_out in pairwise([n_inputs + 1, *_HIDDEN, 1])]
+
+
+class PaperNetwork(Approximator):
+    """[state, action] → 10 → 5 → 1 with ReLU, for each component. An iteration is one full-batch Rprop step.
+
+    Args:
+        towers: How many such networks add up to one component.
+    """
+
+    default_draws = 2
+    tunings = 1
+    method = "a single network, which gives no uncertainty"
+
+    def __init__(self, towers: int = 1) -> None:
+        self.towers = towers
+
+    def prepare(self, design: Design, rng: np.random.Generator) -> None:
+        require_counts(towers=self.towers)
+        self._design, self._n_draws, self._n_actions = design, design.n_draws, design.n_actions
+        self._pairs = self._with_actions(design.inputs, design.actions)
+        # torch's usual initial weights, from the fit's own generator.
+        limits = np.concatenate(
+            [np.full(rows * n, (rows - 1) ** -0.5) for rows, n in _shapes(design.inputs.shape[1])]
+        )
+        initial = rng.uniform(-limits, limits, (len(design.components), self.towers, len(limits)))
+        self._weights, self._first = design.tensor(initial).float(), design.components[0]
+        self._optimizer = torch.optim.Rprop([self._weights])
+
+    def _with_actions(self, inputs: Tensor, actions: Tensor) -> Tensor:
+        """(input, row), with the action's code spread from −1 to 1."""
+        return torch.cat([inputs.T, 2 * actions[None] / max(1, self._n_actions - 1) - 1]).float()
+
+    def _forward(self, weights: Tensor, pairs: Tensor) -> Tensor:
+        shapes, hidden = _shapes(len(pairs) - 1), pairs.expand(self.towers, -1, -1)
+        for depth, flat in enumerate(weights.split([math.prod(shape) for shape in shapes], dim=1)):
+            layer = flat.unflatten(1, shapes[depth]).mT
+            hidden = torch.baddbmm(layer[:, :, :1], layer[:, :, 1:], hidden.relu() if depth else hidden)
+        return hidden.sum((0, 1))
+
+    def refit(self, targets: Tensor) -> None:
+        design, weights = self._design, self._weights.detach().requires_grad_()
+        with torch.enable_grad():
+            errors = -targets.mean(0).float()
+            for own, component in zip(weights, design.components, strict=True):
+                errors[design.rows(component)] += self._forward(own, self._pairs[:, design.rows(component)])
+            (self._weights.grad,) = torch.autograd.grad((design.weights.float() * errors**2).mean(), weights)
+        self._optimizer.step()
+
+    def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
+        actions = torch.arange(self._n_actions, device=inputs.device).repeat_interleave(len(inputs))
+        pairs = self._with_actions(inputs.repeat(self._n_actions, 1), actions)
+
+        def predict() -> Tensor:
+            values = self._forward(self._weights[component - self._first], pairs).to(inputs)
+            return values.view(self._n_actions, -1).T.expand(self._n_draws, -1, -1)
+
+        return predict
+
+    def predict(self, inputs: Tensor, component: int) -> Tensor:
+        return self.bind(inputs, component)()
+
+    def get_state(self) -> dict[str, Tensor]:
+        return {
+            "weights": self._weights,
+            "sizes": torch.tensor([self._n_draws, self._n_actions, self._first]),
+        }
+
+    def set_state(self, state: dict[str, Tensor]) -> None:
+        self._weights = state["weights"]
+        self._n_draws, self._n_actions, self._first = state["sizes"].tolist()
