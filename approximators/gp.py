@@ -186,7 +186,8 @@ class GaussianProcess(Approximator):
 
     def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
         points, mean = self._state["inducing"], self._state["coefficients"][component].mean(0)
-        weights = (mean[:, 1:] @ self._whiten(torch.eye(len(points)).to(points))).T
+        identity = torch.eye(len(points), dtype=points.dtype, device=points.device)
+        weights = (mean[:, 1:] @ self._whiten(identity)).T
         return lambda inputs: torch.addmm(mean[:, 0], self._kernel.forward(inputs, points), weights)
 
     def get_state(self) -> dict[str, Tensor]:

@@ -80,10 +80,8 @@ class PaperNetwork(Approximator):
         return self.bind(inputs, component)()
 
     def get_state(self) -> dict[str, Tensor]:
-        return {
-            "weights": self._weights,
-            "sizes": torch.tensor([self._n_draws, self._n_actions, self._first]),
-        }
+        sizes = torch.tensor([self._n_draws, self._n_actions, self._first], device=self._weights.device)
+        return {"weights": self._weights, "sizes": sizes}
 
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._weights = state["weights"]

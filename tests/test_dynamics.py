@@ -84,9 +84,11 @@ def test_categories_and_endings_match_value_iteration_in_each_scheme(scheme, row
 
 
 @unconverged
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("approximator", QUICK.values(), ids=QUICK)
-def test_each_class_serves_for_both_models(approximator):
-    model = model_based(approximator, approximator, gamma=0.5, max_iter=30).fit(autoregression(600, 0.1))
+def test_each_class_serves_for_both_models(approximator, device):
+    model = model_based(approximator, approximator, gamma=0.5, max_iter=30, device=device)
+    model.fit(autoregression(600, 0.1))
     assert model.history_["score"].count() > 1
     assert_allclose(model.posterior([-1.0, 1.0], 1).mean.ravel(), np.array([-1, 1]) / 0.6, atol=0.25)
 
