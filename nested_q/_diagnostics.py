@@ -73,6 +73,14 @@ def warn_if_unconverged(history: pd.DataFrame, tol: float) -> None:
             )
 
 
+def warn_of_cut_rollouts(history: pd.DataFrame) -> None:
+    if "cut" in history and (share := history.loc[history["chosen"], "cut"].max()) > 0.5:
+        warn(
+            f"{share:.0%} of the policy's trials in the learned dynamics were cut short, where they left the "
+            "data or the model was unsure. Their scores say little: compare with a fit without dynamics."
+        )
+
+
 def checked_rows(data: Transitions) -> NDArray[np.int64]:
     """Evenly spaced rows from every group."""
     by_group = [np.flatnonzero(data.groups == group) for group in range(len(data.group_labels))]

@@ -23,6 +23,8 @@ Codes = NDArray[np.int64]
 
 _REFITS = 6
 """Enough for a warm-started solver to settle on fixed targets."""
+_NOISE_REACH = 4
+"""In standard deviations."""
 _UNSURE = 0.5
 """The posterior's spread, as a share of a quantity's logged spread, beyond which the model is unsure."""
 
@@ -83,6 +85,7 @@ class Dynamics:
         self._noise = Noise(expected.features[goes_on], residuals[goes_on] * self.code.is_number)
         seen = np.concatenate([rows.states, rows.next_states])
         self._lowest, self._highest = seen.min(0), seen.max(0)
+        self._slack = _NOISE_REACH * np.bincount(self.code.column, residuals[goes_on].std(0))
 
     def forecast(self, states: Array, actions: Codes, groups: Codes) -> Forecast:
         inputs = self._q.inputs(states)
@@ -117,7 +120,10 @@ class Dynamics:
     def next_states(self, states: Array, expected: Forecast, uniform: Array) -> Array:
         """Given that the episode goes on. The (row, 1 + column) uniform numbers decide what is random."""
         coded = self.code(states) + expected.outputs[:, :-1] + self._noise(expected.features, uniform[:, 0])
-        return self.code.sample(coded, uniform[:, 1:])
+        following = self.code.sample(coded, uniform[:, 1:])
+        # Many columns are bounded, and noise alone must not carry a state out of the data.
+        inside = following.clip(self._lowest, self._highest)
+        return np.where(np.abs(following - inside) <= self._slack, inside, following)
 
 
 def _changes(code: StateCode, rows: Rows) -> Array:

@@ -33,7 +33,7 @@ Line = dict[str, Any]
 Iterate = tuple[Approximator, Line]
 
 _ROUND = 20
-"""The most iterations on one set of imagined rows."""
+"""Iterations on one set of imagined rows, unless `max_iter` leaves room for more."""
 _ROUNDS = 7
 _ROUNDS_KEPT = 2
 """Older imagined rows follow too old a policy."""
@@ -146,10 +146,10 @@ class Fitting:
         dynamics, rng, lines = self._dynamics[stage], self._rngs[stage], self._lines
         simulator = Simulator(dynamics, self._data, self.plan[stage], self._horizon, rng)
         imagined: list[Rows] = []
-        iterates, totals = [], []
+        iterates, totals, length = [], [], max(_ROUND, math.ceil(max_iter / _ROUNDS))
         while True:
             rows = sum(imagined[-_ROUNDS_KEPT:], self._logged)
-            yield from self._settle(stage, rows, min(_ROUND, max_iter - len(lines)))
+            yield from self._settle(stage, rows, min(length, max_iter - len(lines)))
             rollouts, last = simulator.roll_out(self.q), lines[-1]
             last |= {"score": rollouts.totals.mean(), "cut": rollouts.cut}
             iterates.append(self._snapshot())

@@ -133,6 +133,7 @@ class NFQI(BaseEstimator):
         self.__dict__.update(vars(fitting))
         _diagnostics.warn_of_unseen_actions(data, self._q.supported)
         _diagnostics.warn_if_unconverged(self.history_, self.tol)
+        _diagnostics.warn_of_cut_rollouts(self.history_)
         _diagnostics.warn_of_few_subjects(data, has_few_subjects(data) & (self.perturbation == "episode"))
         rows = _diagnostics.checked_rows(data)
         logged = self._posterior(data.states[rows], data.groups[rows], data.index[rows])

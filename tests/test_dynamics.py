@@ -107,6 +107,15 @@ def test_noise_keeps_its_size_and_correlation_where_it_was_seen():
         assert np.corrcoef(noise.T)[0, 1] < -0.95
 
 
+def test_noise_does_not_carry_a_bounded_column_out_of_its_range():
+    rng, zeros = np.random.default_rng(0), np.zeros(500, dtype=int)
+    days = rng.integers(8, size=500).astype(float)
+    dynamics = learned(steps(days, (days + rng.integers(-2, 3, 500)).clip(0, 7), days))
+    expected = dynamics.forecast(days[:, None], zeros, zeros)
+    following = dynamics.next_states(days[:, None], expected, rng.random((500, 2)))
+    assert (following.min(), following.max()) == (0, 7)
+
+
 def test_an_ending_and_its_reward_stay_sharp():
     x = np.random.default_rng(0).uniform(-1, 1, (2000, 2))
     following = x + 0.2 * x[:, ::-1]
@@ -121,7 +130,8 @@ def test_an_ending_and_its_reward_stay_sharp():
 def test_a_rollout_is_cut_where_it_leaves_the_data_and_charged_the_worst():
     x = np.random.default_rng(0).uniform(0, 1, 300)
     rewards = np.r_[-2.0, np.zeros(299)]
-    last = model_based(max_iter=1).fit(steps(x, x + 0.5, rewards)).history_.iloc[-1]
+    with pytest.warns(nq.FitWarning, match="100% .* cut short"):
+        last = model_based(max_iter=1).fit(steps(x, x + 0.5, rewards)).history_.iloc[-1]
     # Of 20 or 21 steps, two or three lie within the logged range of 0 to 1.5.
     assert last["cut"] == 1
     assert -2 * 19 <= last["score"] <= -2 * 17
