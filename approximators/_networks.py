@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyro
@@ -21,6 +21,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "silu": torch.nn.functional.silu,
 }
+
+
+class Layer(NamedTuple):
+    bias: Tensor
+    weight: Tensor
 
 
 class Network:
@@ -41,16 +46,25 @@ class Network:
         weights[:, -self.sizes[-1] :] = 0
         return weights
 
-    def __call__(self, weights: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The last hidden layer, and the (member, state, action) output."""
-        gates, *layers = weights.split(self.sizes, dim=1)
-        hidden = inputs * gates[:, None]
-        for index, (flat, shape) in enumerate(zip(layers, self.shapes, strict=True)):
-            layer = flat.unflatten(1, shape)
-            output = torch.baddbmm(layer[:, :1], hidden, layer[:, 1:], alpha=1 / math.sqrt(shape[0] - 1))
-            if index < len(layers) - 1:
-                hidden = self.activation(output)
-        return hidden, output[:, :, :1] + output[:, :, 1:]
+    def layers(self, weights: Tensor) -> list[Layer]:
+        """Ready to apply: scaled by their fan-in, and with the gates folded into the first."""
+        gates, *flats = weights.split(self.sizes, dim=1)
+        stacked = [flat.unflatten(1, shape) for flat, shape in zip(flats, self.shapes, strict=True)]
+        layers = [Layer(layer[:, :1], layer[:, 1:] / math.sqrt(layer.shape[1] - 1)) for layer in stacked]
+        return [Layer(layers[0].bias, layers[0].weight * gates[:, :, None]), *layers[1:]]
+
+    def hidden(self, layers: Sequence[Layer], inputs: Tensor) -> Tensor:
+        """The last hidden layer, as (member, state, unit)."""
+        values = inputs.expand(len(layers[0].bias), -1, -1)
+        for bias, weight in layers[:-1]:
+            values = self.activation(torch.baddbmm(bias, values, weight))
+        return values
+
+    def __call__(self, weights: Tensor, inputs: Tensor) -> Tensor:
+        """(member, state, action)"""
+        layers = self.layers(weights)
+        output = torch.baddbmm(layers[-1].bias, self.hidden(layers, inputs), layers[-1].weight)
+        return output[:, :, :1] + output[:, :, 1:]
 
 
 class Trainer:
@@ -93,7 +107,7 @@ class Trainer:
         for component in self.design.components:
             weights = pyro.sample(f"g_{component}", prior.expand(self.weights[component].shape).to_event(2))
             part = groups[component] if component else slice(None)
-            output[:, part] += self.networks[component](weights, self.inputs[rows[part]])[1]
+            output[:, part] += self.networks[component](weights, self.inputs[rows[part]])
         actions = self.design.actions[rows].expand(len(output), -1)
         output = output.gather(2, actions[:, :, None]).squeeze(2)
         observed, weight = targets[rows], self.row_weights[:, rows] * multiplicity
@@ -116,7 +130,7 @@ class Trainer:
         """Targets are standardized, or shares in [0, 1] where the design has bounds."""
         fitted = {f"g_{c}": self.weights[c].requires_grad_() for c in self.design.components}
         model = poutine.trace(poutine.condition(self._model, data=fitted))
-        optimizer = torch.optim.Adam(fitted.values(), betas=(0.9, 0.99))
+        optimizer = torch.optim.Adam(fitted.values(), betas=(0.9, 0.99), fused=True)
         targets = targets.float()
         with torch.enable_grad():
             for step in range(steps):

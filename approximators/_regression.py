@@ -186,7 +186,7 @@ class Factor:
 
 
 class Evidence:
-    """The log marginal likelihood of (row,) targets, as a function of one block of scales."""
+    """The log marginal likelihood of (row,) targets, for each block of scales."""
 
     def __init__(self, regression: Regression, targets: Tensor) -> None:
         design = regression.design
@@ -198,9 +198,9 @@ class Evidence:
 
     def __call__(self, scales: Scales) -> Tensor:
         factor = Factor(self.regression, scales)
-        explained = torch.cat(factor.forward(factor.right_side(self.scores)), dim=1).square().sum()
-        misfit = (factor.precision * self.squares).sum() - explained
-        return -0.5 * misfit - factor.half_log_determinant().sum() - (self.sizes * scales.noise.log()).sum()
+        explained = torch.cat(factor.forward(factor.right_side(self.scores)), dim=1).square().sum((1, 2))
+        misfit = factor.precision @ self.squares - explained
+        return -0.5 * misfit - factor.half_log_determinant() - scales.noise.log() @ self.sizes
 
 
 class DrawSolver:

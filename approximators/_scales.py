@@ -37,6 +37,7 @@ _LOG_BOUNDS = (-12.0, 5.0)
 _SLICE_OFFSETS = np.array([-5, -2.5, -1.2, -0.5, -0.2, 0, 0.2, 0.5, 1.0, 2.0])
 
 Likelihood = Callable[[Scales], Tensor]
+"""Gives a log likelihood for each block."""
 
 
 @dataclass(frozen=True)
@@ -64,21 +65,21 @@ class ScaleModel:
         values = [np.full(shape, starts[name]).ravel() for name, shape in self._shapes.items()]
         return self.design.tensor(np.concatenate(values)).log()
 
-    def _sites(self, point: Tensor) -> dict[str, Tensor]:
-        parts = point.exp().split([int(np.prod(shape)) for shape in self._shapes.values()])
+    def _sites(self, points: Tensor) -> dict[str, Tensor]:
+        parts = points.exp().split([int(np.prod(shape)) for shape in self._shapes.values()], dim=1)
         return {
-            name: part.view(shape) for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+            name: part.unflatten(1, shape)
+            for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
         }
 
     def _assemble(self, sites: dict[str, Tensor]) -> Scales:
-        tensor = self.design.tensor
-        prior = torch.cat([tensor([INTERCEPT_SCALE]), sites["shared"]])[None] * self.design.shared
-        noise = sites["noise"]
+        shared = torch.nn.functional.pad(sites["shared"], (1, 0), value=INTERCEPT_SCALE)
+        prior, noise = shared[:, None] * self.design.shared, sites["noise"]
         if "group" in sites:
-            prior = torch.cat([prior, sites["group"].expand(self.design.n_components - 1, -1)])
-            ratio = sites.get("noise_ratio", noise.new_ones(self.design.n_components - 1))
-            noise = torch.cat([noise, noise * ratio])
-        return Scales(prior[None] * tensor([1, 1, 1, self.interactions]), noise[None] + NOISE_FLOOR)
+            foreground = self.design.n_components - 1
+            prior = torch.cat([prior, sites["group"].expand(-1, foreground, -1)], dim=1)
+            noise = torch.cat([noise, noise * sites.get("noise_ratio", noise.new_ones(foreground))], dim=1)
+        return Scales(prior * self.design.tensor([1, 1, 1, self.interactions]), noise + NOISE_FLOOR)
 
     def model(self, likelihood: Likelihood) -> None:
         tensor = self.design.tensor
@@ -94,15 +95,19 @@ class ScaleModel:
         }
         pyro.factor("targets", likelihood(self._assemble(sites)))
 
-    def log_density(self, point: Tensor, likelihood: Likelihood) -> Tensor:
-        conditioned = poutine.condition(self.model, data=self._sites(point))
-        jacobian = point.sum()
-        return poutine.trace(conditioned).get_trace(likelihood).log_prob_sum() + jacobian
+    def log_density(self, points: Tensor, likelihood: Likelihood) -> Tensor:
+        """Of one point, or of each of (block, scale) points."""
+        conditioned = poutine.condition(self.model, data=self._sites(torch.atleast_2d(points)))
+        trace = poutine.trace(conditioned).get_trace(likelihood)
+        trace.compute_log_prob()
+        sites = [site["log_prob"] for site in trace.nodes.values() if site["type"] == "sample"]
+        jacobian = points.sum(-1)
+        return torch.stack(sites).sum(0).view_as(jacobian) + jacobian
 
     def scales(self, points: Tensor, unit: Tensor) -> Scales:
         """One block for each of the (block, scale) points, in the targets' own unit."""
-        prior, noise = zip(*(self._assemble(self._sites(point)) for point in points), strict=True)
-        return Scales(torch.cat(prior) * unit, torch.cat(noise) * unit)
+        prior, noise = self._assemble(self._sites(points))
+        return Scales(prior * unit, noise * unit)
 
     def mode(
         self, likelihood: Likelihood, start: Tensor, also: Sequence[Tensor] = (), steps: int = 40
@@ -147,7 +152,7 @@ class ScaleModel:
         for index in range(1 if self.exchangeable else self.design.n_components, len(mode)):
             moved = mode.repeat(len(_SLICE_OFFSETS), 1)
             moved[:, index] += self.design.tensor(_SLICE_OFFSETS)
-            heights = torch.stack([self.log_density(point, likelihood) for point in moved]).cpu().numpy()
+            heights = self.log_density(moved, likelihood).cpu().numpy()
             density = np.exp(PchipInterpolator(_SLICE_OFFSETS, heights - heights.max())(fine))
             offsets = np.interp(quantiles, np.cumsum(density) / density.sum(), fine)
             points[:, index] += self.design.tensor(rng.permutation(offsets))
@@ -165,12 +170,12 @@ class ScaleModel:
         if self.exchangeable:
             return points
         points, blocks = points.clone(), len(points)
-        differing = likelihood(self._assemble(self._sites(mode)))
+        differing = likelihood(self._assemble(self._sites(mode[None])))
         for first in range(self.design.n_components + len(TERMS) - 1, len(mode), len(TERMS)):
             own, merged = slice(first, first + len(TERMS)), mode.clone()
             merged[own] = -np.inf
             alike = (
-                (likelihood(self._assemble(self._sites(merged))) - differing + _COST_OF_DIFFERING)
+                (likelihood(self._assemble(self._sites(merged[None]))) - differing + _COST_OF_DIFFERING)
                 .sigmoid()
                 .item()
             )

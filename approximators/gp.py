@@ -9,6 +9,7 @@ import gpytorch
 import numpy as np
 import torch
 from torch import Tensor
+from torch.linalg import solve_triangular
 
 from ._blocks import per_draw
 from ._regression import (
@@ -33,6 +34,15 @@ _JITTER = 1e-9
 _RANK_TOLERANCE = 1e-6
 """Mean prior variance, as a share of the whole, that the inducing points may leave out."""
 _SLOPE_TERMS = [TERMS.index("state"), TERMS.index("state:action")]
+
+
+def _correlation(kernel: str, distance: Tensor) -> Tensor:
+    """GPyTorch's kernels in a few operations: for a few states, its overhead outweighs the arithmetic."""
+    if kernel == "rbf":
+        return distance.square_().mul_(-0.5).exp_()
+    scaled = distance.mul_(math.sqrt(2 * _SMOOTHNESS[kernel]))
+    polynomial = (1 + scaled).addcmul_(scaled, scaled, value=1 / 3 if kernel == "matern52" else 0)
+    return polynomial.mul_(scaled.neg_().exp_())
 
 
 class GaussianProcess(Approximator):
@@ -103,18 +113,26 @@ class GaussianProcess(Approximator):
             )
             points = points[pivots[: factor.shape[1]]]
         self._state["inducing"] = points
+        self._cache_inducing()
 
-    def _whiten(self, at_inducing: Tensor) -> Tensor:
+    def _root(self) -> Tensor:
         points = self._state["inducing"]
         jitter = _JITTER * torch.eye(len(points), dtype=points.dtype, device=points.device)
-        root = torch.linalg.cholesky(self._kernel.forward(points, points) + jitter)
-        return torch.linalg.solve_triangular(root, at_inducing, upper=False)
+        return torch.linalg.cholesky(self._kernel.forward(points, points) + jitter)
 
-    def _features(self, inputs: Tensor) -> Tensor:
-        return with_intercept(self._whiten(self._kernel.forward(self._state["inducing"], inputs)).T)
+    def _cache_inducing(self) -> None:
+        """What every prediction needs, until the kernel changes."""
+        with torch.no_grad():
+            self._cached_root = self._root()
+            at_inducing = self._fourier(self._state["inducing"])
+            self._whitened_fourier = solve_triangular(self._cached_root, at_inducing, upper=False)
+
+    def _features(self, inputs: Tensor, root: Tensor) -> Tensor:
+        at_inducing = self._kernel.forward(self._state["inducing"], inputs)
+        return with_intercept(solve_triangular(root, at_inducing, upper=False).T)
 
     def _regression(self, design: Design) -> Regression:
-        features = self._features(design.inputs)
+        features = self._features(design.inputs, self._root())
         return Regression(design, [features[design.rows(c)] for c in range(design.n_components)])
 
     def _fourier(self, inputs: Tensor) -> Tensor:
@@ -123,9 +141,7 @@ class GaussianProcess(Approximator):
 
     def _remainder(self, inputs: Tensor, features: Tensor, component: int) -> Tensor:
         """The part of each prior draw that the inducing points do not determine; it grows away from them."""
-        leftover = self._fourier(inputs) - features[:, 1:] @ self._whiten(
-            self._fourier(self._state["inducing"])
-        )
+        leftover = self._fourier(inputs) - features[:, 1:] @ self._whitened_fourier
         # It lies in the highest frequencies, where a finite sample is thin: restore its exact variance.
         variance = (1 - features[:, 1:].square().sum(1, keepdim=True)).clamp_min(0)
         leftover *= (variance / (leftover.square().sum(1, keepdim=True) + _JITTER)).sqrt()
@@ -176,7 +192,7 @@ class GaussianProcess(Approximator):
         self._state["coefficients"] = torch.stack(self._solver.solve(targets))
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        features = self._features(inputs)
+        features = self._features(inputs, self._cached_root)
         remainder = self._remainder(inputs, features, component)
         return lambda: evaluate(features, self._state["coefficients"][component]).add_(remainder)
 
@@ -185,10 +201,12 @@ class GaussianProcess(Approximator):
             return self.bind(inputs, component)()
 
     def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
-        points, mean = self._state["inducing"], self._state["coefficients"][component].mean(0)
-        identity = torch.eye(len(points), dtype=points.dtype, device=points.device)
-        weights = (mean[:, 1:] @ self._whiten(identity)).T
-        return lambda inputs: torch.addmm(mean[:, 0], self._kernel.forward(inputs, points), weights)
+        mean, lengthscale = self._state["coefficients"][component].mean(0), self._kernel.lengthscale.detach()
+        level, points = mean[:, 0], self._state["inducing"] / lengthscale
+        weights = solve_triangular(self._cached_root.T, mean[:, 1:].T, upper=True)
+        return lambda inputs: torch.addmm(
+            level, _correlation(self.kernel, torch.cdist(inputs / lengthscale, points)), weights
+        )
 
     def get_state(self) -> dict[str, Tensor]:
         return {**self._state, "lengthscale": self._kernel.lengthscale.detach()}
@@ -196,3 +214,4 @@ class GaussianProcess(Approximator):
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._state = dict(state)
         self._make_kernel(self._state.pop("lengthscale"))
+        self._cache_inducing()

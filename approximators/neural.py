@@ -94,28 +94,33 @@ class BayesianNeural(Approximator):
         bootstrap = design.tensor(rng.exponential(size=(self.bodies, cluster.max() + 1))[:, cluster])
         self._trainer = Trainer(design, self._networks, weights, bootstrap * design.weights, rng)
 
-    def _forward(self, inputs: Tensor, component: int) -> tuple[Tensor, Tensor]:
-        return self._networks[component](self._state[f"body_{component}"].to(inputs), inputs)
+    def _body(self, component: int) -> Tensor:
+        return self._state[f"body_{component}"].double()
 
-    def _hidden(self, inputs: Tensor, component: int) -> Tensor:
-        """What a last layer reads: the inputs, the shared body, and a group's own body.
+    def _reader(self, component: int) -> Callable[[Tensor], dict[int, Tensor]]:
+        """What the last layers of g_s and of this component read: the inputs, the shared body, and their own.
 
         The weights' prior prunes weak effects from a body, and the last layer must still doubt them.
         """
-        bodies = [self._forward(inputs, c)[0] for c in sorted({0, component})]
-        return torch.cat([inputs.expand(self.bodies, -1, -1) / inputs.shape[1] ** 0.5, *bodies], dim=2)
+        layers = {c: self._networks[c].layers(self._body(c)) for c in sorted({0, component})}
 
-    def _features(self, inputs: Tensor, component: int) -> Tensor:
-        centred = self._hidden(inputs, component) - self._state[f"mean_{component}"]
-        return with_intercept(centred * self._state[f"gain_{component}"])
+        def read(inputs: Tensor) -> dict[int, Tensor]:
+            hidden, by_component = inputs.expand(self.bodies, -1, -1) / inputs.shape[1] ** 0.5, {}
+            for c, own in layers.items():
+                hidden = by_component[c] = torch.cat([hidden, self._networks[c].hidden(own, inputs)], dim=2)
+            return by_component
+
+        return read
+
+    def _features(self, hidden: Tensor, component: int) -> Tensor:
+        return with_intercept((hidden - self._state[f"mean_{component}"]) * self._state[f"gain_{component}"])
 
     def _training_features(self, component: int) -> Tensor:
-        inputs = self._design.inputs[self._design.rows(component)]
-        hidden = self._hidden(inputs, component)
+        hidden = self._reader(component)(self._design.inputs[self._design.rows(component)])[component]
         mean = hidden.mean(1, keepdim=True)
         variance = (hidden - mean).square().sum(2, keepdim=True).mean(1, keepdim=True)
         self._state[f"mean_{component}"], self._state[f"gain_{component}"] = mean, (variance + 1e-4).rsqrt()
-        return self._features(inputs, component)
+        return self._features(hidden, component)
 
     def _shares(self, targets: Tensor) -> Tensor:
         low, high = self._state["bounds"]
@@ -123,10 +128,10 @@ class BayesianNeural(Approximator):
 
     def _trained_logits(self) -> Tensor:
         design = self._design
-        logits = self._forward(design.inputs, 0)[1]
+        logits = self._networks[0](self._body(0), design.inputs)
         for component in range(1, design.n_components):
             rows = design.rows(component)
-            logits[:, rows] += self._forward(design.inputs[rows], component)[1]
+            logits[:, rows] += self._networks[component](self._body(component), design.inputs[rows])
         return logits.gather(2, design.actions.expand(self.bodies, -1)[:, :, None]).squeeze(2)
 
     def tune(self, targets: Tensor, final: bool) -> None:
@@ -188,9 +193,9 @@ class BayesianNeural(Approximator):
         step = 1 / torch.maximum(stiffness, squared_move.amax(1).sqrt() / _MAX_LOGIT_STEP).clamp_min(1)
         return [torch.lerp(a, b, step[:, None, None]) for a, b in zip(old, new, strict=True)]
 
-    def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
+    def _bind_hidden(self, hidden: dict[int, Tensor], component: int) -> Callable[[], Tensor]:
         linked = "bounds" in self._state
-        features = {c: self._features(inputs, c) for c in ({0, component} if linked else {component})}
+        features = {c: self._features(hidden[c], c) for c in (hidden if linked else [component])}
 
         def output(c: int) -> Tensor:
             layer = self._state[f"last_{c}"]
@@ -206,8 +211,15 @@ class BayesianNeural(Approximator):
 
         return through_link if linked else lambda: output(component)
 
+    def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
+        return self._bind_hidden(self._reader(component)(inputs), component)
+
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()
+
+    def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
+        read = self._reader(component)
+        return lambda inputs: self._bind_hidden(read(inputs), component)().mean(0)
 
     def get_state(self) -> dict[str, Tensor]:
         return dict(self._state)

@@ -44,22 +44,14 @@ def dosing_trial(seed: int) -> dict:
     return {"records": [line for line in measure(model, problem, data, seed) if line["quantity"] == "q"]}
 
 
-@study_command
-def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
-    """What `dynamics=` gives on nested CartPole, and whether its intervals cover on the dosing problem."""
-
-    def seeds(count: int) -> range:
-        return range(first_seed, first_seed + math.ceil(share * count))
-
-    results = run(
-        dosing_trial, [{"seed": seed} for seed in seeds(_DOSING_SETS)], folder / "dynamics-dosing.jsonl", jobs
-    )
+def dosing_table(results: list[dict]) -> pd.DataFrame:
     by_group = pd.json_normalize(results, "records").groupby("group")
     figures = by_group[["cover90", "width90", "mse"]].mean().assign(error=by_group["cover90"].sem())
-    click.echo(figures.assign(rmse=figures.pop("mse") ** 0.5).round(3).to_markdown() + "\n")
+    return figures.assign(rmse=figures.pop("mse") ** 0.5).round(3)
 
-    tasks = [{"variant": variant, "seed": seed} for variant, count in _SEEDS.items() for seed in seeds(count)]
-    fits = pd.json_normalize(run(cartpole_trial, tasks, folder / "dynamics-cartpole.jsonl", jobs))
+
+def cartpole_table(results: list[dict]) -> pd.DataFrame:
+    fits = pd.json_normalize(results)
     table = (
         fits.groupby("variant", sort=False)["seconds"]
         .agg(seeds="size", seconds="mean", longest="max")
@@ -68,7 +60,23 @@ def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
     for group in cartpole.GROUPS:
         steps = mean_and_margin(fits, ["variant"], f"steps.{group}").set_index("variant")
         table[group] = steps["mean"].map("{:.0f}".format) + steps["margin"].map(" ± {:.0f}".format)
-    click.echo(table.to_markdown())
+    return table
+
+
+@study_command
+@click.option("--only", multiple=True, type=click.Choice(["dosing", *_SEEDS]), help="By default, all parts.")
+def main(first_seed: int, share: float, jobs: int, folder: Path, only: tuple[str, ...]) -> None:
+    """What `dynamics=` gives on nested CartPole, and whether its intervals cover on the dosing problem."""
+
+    def seeds(part: str, count: int) -> range:
+        return range(first_seed, first_seed + math.ceil(share * count) * (not only or part in only))
+
+    if tasks := [{"seed": seed} for seed in seeds("dosing", _DOSING_SETS)]:
+        results = run(dosing_trial, tasks, folder / "dynamics-dosing.jsonl", jobs)
+        click.echo(dosing_table(results).to_markdown() + "\n")
+    if tasks := [{"variant": name, "seed": seed} for name, n in _SEEDS.items() for seed in seeds(name, n)]:
+        results = run(cartpole_trial, tasks, folder / "dynamics-cartpole.jsonl", jobs)
+        click.echo(cartpole_table(results).to_markdown())
 
 
 if __name__ == "__main__":

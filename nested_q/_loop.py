@@ -110,7 +110,7 @@ def iterate(
     (approximator.resume if resume else approximator.prepare)(problem.design, rng)
     pending = [0] if resume else _tuning_times(approximator.tunings, problem.horizon, max_iter)
     values = _first_values(problem, backup)
-    change, error, calm = values, math.inf, 0
+    change, excess, error, calm = values, 0.0, math.inf, 0
     for iteration in range(max_iter):
         next_values = values.gather(1, successors.of_row.expand(len(values), -1))
         targets = _bellman.targets(rewards, problem.discounts, next_values, problem.q_range)
@@ -125,9 +125,13 @@ def iterate(
         approximator.refit(targets)
 
         # A value beyond every target is extrapolation, which can feed on itself until it diverges.
-        updated = backup(next_q()).clamp(lowest, highest)
+        unclamped = backup(next_q())
+        updated = unclamped.clamp(lowest, highest)
         values, change, earlier_change = updated, updated - values, change
-        error = change.norm().item() / math.sqrt(change.numel()) * max(1.0, problem.horizon - 1) / unit
+        # The clamp can hold the values still while the fit behind them is moving.
+        excess, earlier_excess = (unclamped.mean() - updated.mean()).item(), excess
+        moved = max(change.norm().item() / math.sqrt(change.numel()), abs(excess - earlier_excess))
+        error = moved * max(1.0, problem.horizon - 1) / unit
         value, converged = values.mean().item(), not pending and error < tol
         yield Step(iteration + 1, error, value, tuned, converged)
         if converged or not abs(value) <= _RUNAWAY * problem.horizon * (largest or 1.0):

@@ -37,10 +37,11 @@ class PaperNetwork(Approximator):
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         require_counts(towers=self.towers)
         self._design, self._n_draws, self._n_actions = design, design.n_draws, design.n_actions
+        self._n_inputs = design.inputs.shape[1]
         self._pairs = self._with_actions(design.inputs, design.actions)
         # torch's usual initial weights, from the fit's own generator.
         limits = np.concatenate(
-            [np.full(rows * n, (rows - 1) ** -0.5) for rows, n in _shapes(design.inputs.shape[1])]
+            [np.full(rows * n, (rows - 1) ** -0.5) for rows, n in _shapes(self._n_inputs)]
         )
         initial = rng.uniform(-limits, limits, (len(design.components), self.towers, len(limits)))
         self._weights, self._first = design.tensor(initial).float(), design.components[0]
@@ -50,10 +51,15 @@ class PaperNetwork(Approximator):
         """(input, row), with the action's code spread from −1 to 1."""
         return torch.cat([inputs.T, 2 * actions[None] / max(1, self._n_actions - 1) - 1]).float()
 
+    def _layers(self, weights: Tensor) -> list[Tensor]:
+        """Each is (tower, 1 + fan-in, fan-out)."""
+        shapes = _shapes(self._n_inputs)
+        flats = weights.split([math.prod(shape) for shape in shapes], dim=1)
+        return [flat.unflatten(1, shape) for flat, shape in zip(flats, shapes, strict=True)]
+
     def _forward(self, weights: Tensor, pairs: Tensor) -> Tensor:
-        shapes, hidden = _shapes(len(pairs) - 1), pairs.expand(self.towers, -1, -1)
-        for depth, flat in enumerate(weights.split([math.prod(shape) for shape in shapes], dim=1)):
-            layer = flat.unflatten(1, shapes[depth]).mT
+        hidden = pairs.expand(self.towers, -1, -1)
+        for depth, layer in enumerate(layer.mT for layer in self._layers(weights)):
             hidden = torch.baddbmm(layer[:, :, :1], layer[:, :, 1:], hidden.relu() if depth else hidden)
         return hidden.sum((0, 1))
 
@@ -79,10 +85,25 @@ class PaperNetwork(Approximator):
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()
 
+    def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
+        """In NumPy, whose overhead is far lower for the single states of a simulator."""
+        own, n_actions = self._weights[component - self._first].double(), self._n_actions
+        codes = np.linspace(-1, 1, n_actions)[:, None, None]
+        first, *later = [layer.cpu().numpy()[:, None] for layer in self._layers(own)]
+        by_action = first[:, :, :1] + codes * first[:, :, -1:]
+
+        def mean(inputs: Tensor) -> Tensor:
+            hidden = inputs.cpu().numpy() @ first[:, :, 1:-1] + by_action
+            for layer in later:
+                hidden = np.maximum(hidden, 0) @ layer[:, :, 1:] + layer[:, :, :1]
+            return torch.as_tensor(hidden.sum((0, 3)).T, device=inputs.device)
+
+        return mean
+
     def get_state(self) -> dict[str, Tensor]:
-        sizes = torch.tensor([self._n_draws, self._n_actions, self._first], device=self._weights.device)
-        return {"weights": self._weights, "sizes": sizes}
+        sizes = [self._n_draws, self._n_inputs, self._n_actions, self._first]
+        return {"weights": self._weights, "sizes": torch.tensor(sizes, device=self._weights.device)}
 
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._weights = state["weights"]
-        self._n_draws, self._n_actions, self._first = state["sizes"].tolist()
+        self._n_draws, self._n_inputs, self._n_actions, self._first = state["sizes"].tolist()

@@ -73,6 +73,16 @@ class Schema:
             name for name, labels in labelled if labels and all(isinstance(label, str) for label in labels)
         ]
 
+    def is_parsed(self, states: Any) -> bool:
+        """Whether `parse` would change and refuse nothing, so that a simulator's states can skip pandas."""
+        return (
+            type(states) is np.ndarray
+            and states.dtype == np.float64
+            and states.shape[1:] == (len(self.columns),)
+            and all(column.levels is None for column in self.columns)
+            and bool(np.isfinite(states).all())
+        )
+
     def as_frame(self, states: Any) -> pd.DataFrame:
         """A frame as it is; an array under the state's column names."""
         if isinstance(states, pd.DataFrame):

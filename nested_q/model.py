@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from . import _arviz, _diagnostics, _storage
 from ._bellman import BACKUPS, Backup
-from ._columns import label_array, one_each
+from ._columns import label_array, one_each, position_of
 from ._fitting import Fitting
 from ._loop import Step
 from ._mask import Rules
@@ -189,6 +189,9 @@ class NFQI(BaseEstimator):
 
     def _parse(self, states: Any, group: Any) -> tuple[NDArray[np.float64], NDArray[np.int64], pd.Index]:
         check_is_fitted(self)
+        if self._schema.is_parsed(states) and group is not None and np.ndim(group) == 0:
+            code = position_of(group, self.groups_, "group")
+            return states, np.full(len(states), code), pd.RangeIndex(len(states))
         frame = self._schema.as_frame(states)
         return self._schema.parse(frame), self._schema.group_codes(group, frame), frame.index
 
@@ -251,12 +254,13 @@ class NFQI(BaseEstimator):
             seed: For "thompson"; None takes the model's. Vary it between calls to explore.
         """
         check_is_fitted(self)
-        rng, frame = np.random.default_rng(self.seed if seed is None else seed), self._schema.as_frame(states)
-        each = None if usual is None else one_each(usual, frame.index, "usual").to_numpy()
+        rng = np.random.default_rng(self.seed if seed is None else seed)
+        index = None if usual is None else self._schema.as_frame(states).index
+        each = None if index is None else one_each(usual, index, "usual").to_numpy()
         return np.concatenate(
             [
                 q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)
-                for rows, q in self._posterior_chunks(frame, group)
+                for rows, q in self._posterior_chunks(states, group)
             ]
         )
 

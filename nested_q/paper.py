@@ -18,7 +18,7 @@ from .model import NFQI, Progress
 
 __all__ = ["SimulatorStop", "linear", "network"]
 
-_GAMMA = 0.95
+_GAMMA = 0.98
 
 
 def network(scheme: str = "two-stage", **settings: Any) -> NFQI:

@@ -76,6 +76,15 @@ def test_draws_match_gpytorchs_exact_posterior(kernel, sizes, inducing_points):
         assert_allclose(draws[block].T.corrcoef(), covariance / sd / sd[:, None], atol=0.15)
 
 
+@pytest.mark.parametrize("kernel", ["matern52", "matern32", "rbf"])
+def test_the_quick_mean_uses_gpytorchs_kernel(kernel):
+    groups, actions = cells((15, 5), 2)
+    x = np.random.default_rng(0).uniform(-2, 2, (len(groups), 2))
+    model = regress(GaussianProcess(kernel), regression_design(x, actions, groups, 8), np.sin(x).sum(1))
+    logged = torch.tensor(x)  # At the inducing points, no draw has a remainder.
+    assert_allclose(model.quick_mean(0)(logged), model.predict(logged, 0).mean(0), atol=1e-3)
+
+
 @pytest.mark.parametrize("jitter", [0, 1e-12])
 def test_repeated_states_without_noise(jitter):
     groups, actions = cells((200, 50), 2)

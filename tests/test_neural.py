@@ -17,7 +17,7 @@ def test_a_batched_network_is_a_perceptron_per_member():
     weights, x = rng.standard_normal((4, 2 + 9 + 12)), rng.standard_normal((5, 2))
     gates, first, second = weights[1, :2], weights[1, 2:11].reshape(3, 3), weights[1, 11:].reshape(4, 3)
     heads = np.maximum(x * gates @ first[1:] / np.sqrt(2) + first[0], 0) @ second[1:] / np.sqrt(3) + second[0]
-    assert_allclose(network(torch.tensor(weights), torch.tensor(x))[1][1], heads[:, :1] + heads[:, 1:])
+    assert_allclose(network(torch.tensor(weights), torch.tensor(x))[1], heads[:, :1] + heads[:, 1:])
 
 
 @pytest.mark.parametrize(

@@ -112,3 +112,15 @@ def test_reproduce_writes_every_figure_and_resumes(tmp_path):
     second = pd.read_csv(tmp_path / "steps.csv")
     assert (first["seconds"] != second["seconds"]).sum() == len(study.GROUPS)
     pd.testing.assert_frame_equal(first.drop(columns="seconds"), second.drop(columns="seconds"))
+
+
+@pytest.mark.parametrize("scheme", ["two-stage", "pooled"])
+def test_the_quick_mean_is_the_networks_own_output(scheme, cartpole):
+    q = nq.paper.network(scheme, max_iter=3).fit(cartpole)._q
+    quick = q.quick_mean()(q.inputs(cartpole.states), cartpole.groups)
+    assert_allclose(quick.cpu(), q(cartpole.states, cartpole.groups)[0].cpu(), atol=1e-5)
+
+
+def test_a_fit_that_starts_beyond_every_target_is_not_taken_as_converged():
+    model = nq.paper.network(seed=3, q_range=(-1, 0), max_iter=20).fit(study.logged(5, 200, 50, seed=3))
+    assert len(model.history_) == 2 * 20
