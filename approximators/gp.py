@@ -117,8 +117,9 @@ class GaussianProcess(Approximator):
 
     def _root(self) -> Tensor:
         points = self._state["inducing"]
-        jitter = _JITTER * torch.eye(len(points), dtype=points.dtype, device=points.device)
-        return torch.linalg.cholesky(self._kernel.forward(points, points) + jitter)
+        # GPyTorch's distances are differences of squares, whose rounding grows as a lengthscale shrinks.
+        jitter = _JITTER + 1e-14 * (points / self._kernel.lengthscale.detach()).square().sum(1)
+        return torch.linalg.cholesky(self._kernel.forward(points, points) + jitter.diag())
 
     def _cache_inducing(self) -> None:
         """What every prediction needs, until the kernel changes."""

@@ -15,7 +15,7 @@ from scipy.stats import bootstrap
 from sklearn.base import clone
 
 import nested_q as nq
-from nested_q._resumable import run
+from nested_q._studies.resumable import run
 from nested_q.approximators import GaussianProcess, HierarchicalLinear
 
 from .problems import GAMMA, Array, Codes, Dosing, Linear, Problem, Tabular

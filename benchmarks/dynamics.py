@@ -8,10 +8,10 @@ import click
 import pandas as pd
 
 import nested_q as nq
-from nested_q import _cartpole_study as cartpole
-from nested_q._cartpole_figures import mean_and_margin
 from nested_q._options import APPROXIMATORS
-from nested_q._resumable import run
+from nested_q._studies import cartpole
+from nested_q._studies.results import mean_and_margin
+from nested_q._studies.resumable import run
 from nested_q.approximators import BayesianNeural, GaussianProcess
 
 from .calibration.measure import measure

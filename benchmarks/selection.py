@@ -13,8 +13,8 @@ from sklearn.base import clone
 
 import nested_q as nq
 from nested_q._held_out import Outcome, fit_and_predict
-from nested_q._resumable import run
 from nested_q._scores import score
+from nested_q._studies.resumable import run
 from nested_q.approximators import HierarchicalLinear, RandomForest
 
 from .calibration.cells import CLASSES, PROBLEMS, Cell
@@ -55,7 +55,8 @@ def trial(problem: str, seed: int) -> dict:
     data = truth.sample(seed)
     folds = list(data.folds(_FOLDS, seed=seed))
     outcomes = {
-        name: [fit_and_predict(model, *fold, 0.9) for fold in folds] for name, model in models.items()
+        name: [fit_and_predict(model, *fold, k, 0.9, None) for k, fold in enumerate(folds)]
+        for name, model in models.items()
     }
     with warnings.catch_warnings(action="ignore", category=nq.FitWarning):
         refitted = {name: model.fit(data) for name, model in models.items()}

@@ -5,7 +5,11 @@ import gymnasium
 from . import cartpole
 from .cartpole import NestedCartPole
 from .dosing import NestedDosing
+from .glioma import NestedGlioma
+from .gridworld import NestedGridworld
+from .hiv import NestedHIV
 from .rollouts import collect, score
+from .sparse import SparseReward, SparseVectorReward
 
 gymnasium.register(
     "nested_q/NestedDosing-v0", "nested_q.envs:NestedDosing", max_episode_steps=NestedDosing.STEPS
@@ -16,5 +20,22 @@ gymnasium.register(
     vector_entry_point="nested_q.envs.cartpole:NestedCartPoleVector",
     max_episode_steps=cartpole.STEPS,
 )
+for _env in (NestedGlioma, NestedGridworld, NestedHIV):
+    gymnasium.register(
+        f"nested_q/{_env.__name__}-v0",
+        f"{_env.__module__}:{_env.__name__}",
+        vector_entry_point=f"{_env.__module__}:vector",
+        max_episode_steps=_env.STEPS,
+    )
 
-__all__ = ["NestedCartPole", "NestedDosing", "collect", "score"]
+__all__ = [
+    "NestedCartPole",
+    "NestedDosing",
+    "NestedGlioma",
+    "NestedGridworld",
+    "NestedHIV",
+    "SparseReward",
+    "SparseVectorReward",
+    "collect",
+    "score",
+]

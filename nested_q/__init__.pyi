@@ -1,14 +1,17 @@
 from . import approximators as approximators
 from . import envs as envs
+from . import ope as ope
 from . import paper as paper
 from . import plots as plots
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
+from .errors import EvaluationWarning as EvaluationWarning
 from .errors import FitWarning as FitWarning
 from .errors import ModelFileError as ModelFileError
 from .errors import NearTieWarning as NearTieWarning
+from .errors import OverlapWarning as OverlapWarning
 from .explanation import Explanation as Explanation
 from .explanation import explain as explain
 from .model import NFQI as NFQI

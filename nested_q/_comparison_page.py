@@ -38,9 +38,12 @@ dd { margin: 0 }
 </style>
 <h1>Comparison of models</h1>
 <p>Every model was fitted on the same folds, and scored on the episodes held out. A lower error means a more
-accurate Q. It does not show that a policy is better than current practice.</p>"""
+accurate Q. It does not show that a policy is better than current practice:
+for that, see its value.</p>"""
 
 _COLUMNS = {
+    "value": "The policy's mean discounted return, by a model fitted to the held-out episodes (FQE).",
+    "logged": "The mean discounted return of the logged episodes.",
     "error": "Mean squared error against Bellman targets that all the models share. Most of it is noise.",
     "excess": "The error above the lowest, paired by row.",
     "excess_se": "Its standard error, with the rows of an episode or subject counted as dependent.",
@@ -94,6 +97,9 @@ def write(result: Comparison, path: str | os.PathLike[str]) -> None:
                 most_rows=None,
             ),
         ]
+    if len(result.values):
+        parts.append("<h2>Policy value</h2>")
+        parts += [captioned(caption, table, most_rows=None) for caption, table in result._value_sections()]
     parts += _warnings(result)
     parts += [
         "<h2>Columns</h2><dl>",

@@ -15,6 +15,7 @@ from ._diagnostics import checked_rows
 from ._qfunction import chunks
 from .errors import FitWarning
 from .model import NFQI
+from .ope._unseen import Valuation
 from .posterior import Posterior
 from .transitions import Transitions
 
@@ -45,6 +46,8 @@ class Outcome:
     notes: list[tuple[str, str]]
     """The class and the message of each warning."""
     failure: str | None = None
+    values: Array | None = None
+    """(draw, group) of the fitted policy."""
 
     @classmethod
     def failed(cls, error: Exception) -> Outcome:
@@ -95,7 +98,22 @@ def _predict(model: NFQI, train: Transitions, test: Transitions, level: float) -
     return predictions
 
 
-def fit_and_predict(model: NFQI, train: Transitions, test: Transitions, level: float) -> Outcome:
+def _values(
+    model: NFQI, train: Transitions, test: Transitions, valuation: Valuation, fold: int
+) -> Array | None:
+    try:
+        values, converged = valuation(model, train, test, seed=fold)
+    except Exception as error:
+        warnings.warn(f"Its policy could not be valued ({type(error).__name__}: {error})", FitWarning, 2)
+        return None
+    if not converged:
+        warnings.warn("FQE has not converged, so the policy's value is unreliable.", FitWarning, 2)
+    return values
+
+
+def fit_and_predict(
+    model: NFQI, train: Transitions, test: Transitions, fold: int, level: float, valuation: Valuation | None
+) -> Outcome:
     """Errors and warnings are returned, so that neither is lost in a worker or stops the other fits."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FitWarning)
@@ -103,12 +121,13 @@ def fit_and_predict(model: NFQI, train: Transitions, test: Transitions, level: f
             start = time.perf_counter()
             fitted = clone(model).fit(train, progress=False)
             seconds = time.perf_counter() - start
-            predictions = _predict(fitted, train, test, level)
+            predictions = _predict(fitted, train, test._take(test.usable), level)
         except Exception as error:
             return Outcome.failed(error)
+        values = valuation and _values(fitted, train, test, valuation, fold)
     notes = [
         (w.category.__name__, str(w.message))
         for w in caught
         if not issubclass(w.category, DeprecationWarning)
     ]
-    return Outcome(predictions, seconds, notes)
+    return Outcome(predictions, seconds, notes, values=values)

@@ -1,14 +1,20 @@
-"""The options that `nested-q fit` and `nested-q compare` share, and what they turn into."""
+"""The options that several commands share, and what they turn into."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import nested_q as nq
+
+from ._files import check_writable
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 APPROXIMATORS = {
     "linear": "HierarchicalLinear",
@@ -36,23 +42,26 @@ def _columns(flag: str, text: str, required: bool = False) -> Callable[[Any], An
     return click.option(flag, required=required, metavar="COLUMN,...", callback=names, help=text)
 
 
-_TABLE_OPTIONS = (
-    click.argument("table", type=EXISTING_FILE),
-    _column("--episode", "Identifies an episode.", required=True),
-    _column("--time", "Orders an episode's rows.", required=True),
-    _columns("--state", "Known before the action.", required=True),
-    _column("--action", "The decision.", required=True),
-    _column("--reward", "What followed the decision.", required=True),
-    _column("--group", "Each episode's group."),
-    click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
-    _column("--terminal", "True where no value follows."),
-    _columns("--next-state", "Explicit next states, in --state's order."),
-    _column("--subject", "The person behind several episodes."),
-    _columns("--categorical", "State columns whose numbers are codes."),
-    click.option(
-        "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
-    ),
-)
+def _table_options(needs_state: bool) -> tuple[Callable[[Any], Any], ...]:
+    return (
+        click.argument("table", type=EXISTING_FILE),
+        _column("--episode", "Identifies an episode.", required=True),
+        _column("--time", "Orders an episode's rows.", required=True),
+        _columns("--state", "Known before the action.", required=needs_state),
+        _column("--action", "The decision.", required=True),
+        _column("--reward", "What followed the decision.", required=True),
+        _column("--group", "Each episode's group."),
+        click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
+        _column("--terminal", "True where no value follows."),
+        _columns("--next-state", "Explicit next states, in --state's order."),
+        _column("--subject", "The person behind several episodes."),
+        _columns("--categorical", "State columns whose numbers are codes."),
+        click.option(
+            "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
+        ),
+    )
+
+
 _MODEL_OPTIONS = (
     click.option(
         "--scheme", default="joint", help="joint, two-stage, background-first, pooled, separate or transfer."
@@ -82,16 +91,50 @@ _MODEL_OPTIONS = (
 )
 
 
-def table_and_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_TABLE_OPTIONS + _MODEL_OPTIONS):
-        command = option(command)
-    return command
+def _with(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+table_options = _with(*_table_options(needs_state=False))
+table_and_model_options = _with(*_table_options(needs_state=True), *_MODEL_OPTIONS)
+rule_options = _with(
+    click.option(
+        "--rule",
+        type=click.Choice(["mean", "lcb", "thompson", "keep"]),
+        default="mean",
+        help="How to recommend.",
+    ),
+    click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps."),
+    click.option("--level", type=LEVEL, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
+)
+
+
+def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:
+    paths = [path for path in outputs if path is not None]
+    for path in paths:
+        check_writable(path)
+        if path.exists() and any(path.samefile(other) for other in inputs):
+            raise click.UsageError(f"{path} is also an input, and would be overwritten.")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise click.UsageError("Two outputs name the same file.")
+
+
+def transitions(frame: pd.DataFrame, **options: Any) -> nq.Transitions:
+    from ._columns import pick
+    from ._tables import label_in
+
+    if options["group"] is not None and isinstance(options["background"], str):
+        options["background"] = label_in(
+            pick(frame, options["group"]).dropna().unique(), options["background"]
+        )
+    return nq.Transitions.from_frame(
+        frame, **{name: value for name, value in options.items() if value is not None}
+    )
 
 
 def data_and_models(
     approximators: list[str], table: Path, **options: Any
 ) -> tuple[nq.Transitions, dict[str, nq.NFQI]]:
-    from ._columns import pick
     from ._settings import check_settings
     from ._tables import label_in, read_table
 
@@ -100,13 +143,7 @@ def data_and_models(
     for model in models.values():
         check_settings(model.set_params(**settings))
     frame = read_table(table, text=[options["episode"], options["subject"]])
-    if options["group"] is not None:
-        options["background"] = label_in(
-            pick(frame, options["group"]).dropna().unique(), options["background"]
-        )
-    data = nq.Transitions.from_frame(
-        frame, **{name: value for name, value in options.items() if value is not None}
-    )
+    data = transitions(frame, **options)
     levels = {column.name: column.levels for column in data.schema.columns} | {
         options["group"]: data.group_labels
     }

@@ -1,7 +1,12 @@
-"""What `nested-q fit` prints."""
+"""What `nested-q fit` and `nested-q evaluate` report."""
 
 from __future__ import annotations
 
+from pathlib import Path
+
+import pandas as pd
+
+from ._files import replacing
 from .model import NFQI
 from .transitions import Transitions
 
@@ -30,3 +35,34 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
         errors = model.dynamics_error_.to_string(index=False, float_format="{:.3g}".format)
         sections.append(f"Error of the dynamics on held-out episodes, and of a constant (baseline)\n{errors}")
     return "\n\n".join(sections)
+
+
+def describe_evaluation(table: pd.DataFrame) -> str:
+    first = table.iloc[0]
+    sections = [
+        f"Mean discounted return over a horizon of {first['horizon']} steps, gamma {first['gamma']:g}\n"
+        f"Propensities: {first['behavior']}"
+    ]
+    for group, lines in table.groupby("group", sort=False):
+        shown = lines.set_index("estimator").rename_axis(None)
+        shown = shown[["value", "lower", "upper", "difference", "difference_lower", "difference_upper"]]
+        episodes, ess, logged = lines.iloc[0][["episodes", "ess", "logged"]]
+        sections.append(
+            f"Group {group}: {episodes:,} episodes, effective sample size {ess:.1f}, "
+            f"logged value {logged:.4g}\n" + shown.to_string(float_format="{:.4g}".format, na_rep="undefined")
+        )
+    methods = table.drop_duplicates("estimator").groupby("interval", sort=False)["estimator"].agg(", ".join)
+    return "\n\n".join([*sections, "\n".join(f"{method}: {names}" for method, names in methods.items())])
+
+
+def write_forest_plot(path: Path, table: pd.DataFrame) -> None:
+    from matplotlib.figure import Figure
+
+    from . import plots
+
+    groups = table["group"].unique()
+    figure = Figure(figsize=(6.4, 3.6 * len(groups)), layout="constrained")
+    for group, ax in zip(groups, figure.subplots(len(groups), squeeze=False).flat, strict=True):
+        plots.evaluation(table, group, paired=True, ax=ax)
+    with replacing(path) as stream:
+        figure.savefig(stream, format="png", dpi=130)

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from ._held_out import Outcome, Predictions
 from ._referee import at_own_level, common_targets
+from .ope._unseen import Valuation, logged_return
+from .posterior import Draws
 from .transitions import Transitions
 
 Array = NDArray[np.float64]
@@ -82,3 +84,23 @@ def score(
         pd.DataFrame(agreement, names, names.rename(None)),
         pd.DataFrame({nominal: _coverage(held.rank, nominal) for nominal in _NOMINAL}, names),
     )
+
+
+def policy_values(
+    outcomes: Mapping[str, Sequence[Outcome]],
+    data: Transitions,
+    valuation: Valuation | None,
+    gamma: float,
+    level: float,
+) -> pd.DataFrame:
+    """The folds' FQE fits share no row, so the mean of their draws has the spread of a fit to all."""
+    lines, columns = [], ["group", "model", "value", "lower", "upper", "logged", "horizon"]
+    if valuation is None:
+        return pd.DataFrame(columns=columns).set_index(columns[:2])
+    for group, label in enumerate(data.group_labels):
+        logged = logged_return(data._take(data.groups == group), valuation.horizon, gamma)
+        for name, by_fold in outcomes.items():
+            folds = [np.full(1, np.nan) if o.values is None else o.values[:, group] for o in by_fold]
+            draws = Draws(np.mean(np.broadcast_arrays(*folds), axis=0), pd.RangeIndex(1), "")
+            lines.append((label, name, draws.mean, *draws.interval(level), logged, valuation.horizon))
+    return pd.DataFrame(lines, columns=columns).set_index(columns[:2])

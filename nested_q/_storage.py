@@ -18,6 +18,7 @@ import torch
 from sklearn.base import clone
 
 from ._files import replacing
+from ._fingerprints import Fingerprints
 from ._mask import Mask
 from ._qfunction import QFunction
 from ._schema import Scaler, Schema, StateColumn
@@ -36,6 +37,7 @@ class Contents(NamedTuple):
     q: QFunction
     history: pd.DataFrame
     dynamics_error: pd.DataFrame | None
+    trained_on: Fingerprints
 
 
 def _probe(q: QFunction) -> np.ndarray:
@@ -48,8 +50,9 @@ def _probe(q: QFunction) -> np.ndarray:
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    settings, schema, q, history, dynamics_error = contents
+    settings, schema, q, history, dynamics_error, trained_on = contents
     arrays = {"mean": q.scaler.mean, "gain": q.scaler.gain, "supported": q.supported, "probe": _probe(q)}
+    arrays["trained_on"] = trained_on
     for stage, (_, approximator) in enumerate(q.stages):
         arrays |= {f"{stage}/{name}": value.cpu().numpy() for name, value in approximator.get_state().items()}
     manifest = {
@@ -126,4 +129,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
             "It no longer predicts what it did when saved. Has a class that it uses changed?"
         )
     errors = decode(manifest["dynamics_error"], ())
-    return Contents(settings, schema, q, pd.DataFrame(manifest["history"]), errors and pd.DataFrame(errors))
+    history = pd.DataFrame(manifest["history"])
+    # Fingerprints only serve a warning, so a file may go without them.
+    trained_on = arrays.get("trained_on", np.empty(0, np.uint64))
+    return Contents(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on)

@@ -10,8 +10,17 @@ import click
 
 import nested_q as nq
 
-from ._files import check_writable
-from ._options import APPROXIMATORS, EXISTING_FILE, LEVEL, data_and_models, names, table_and_model_options
+from ._evaluate_command import evaluate
+from ._options import (
+    APPROXIMATORS,
+    EXISTING_FILE,
+    check_outputs,
+    data_and_models,
+    names,
+    rule_options,
+    table_and_model_options,
+)
+from ._reproduce_command import reproduce
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,12 +40,6 @@ class _Commands(click.Group):
                 raise click.ClickException(str(error)) from error
 
 
-def _check_output(out: Path, *inputs: Path) -> None:
-    check_writable(out)
-    if out.exists() and any(out.samefile(path) for path in inputs):
-        raise click.UsageError(f"{out} is also an input, and would be overwritten.")
-
-
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 110})
 @click.version_option(package_name="nested-q")
 def main() -> None:
@@ -51,7 +54,7 @@ def main() -> None:
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The model file to write.")
 def fit(approximator: str, level: float, out: Path, **options: Any) -> None:
     """Fit a model to a CSV TABLE with one row per decision."""
-    _check_output(out, options["table"])
+    check_outputs([out], options["table"])
     from ._report import describe_fit
 
     data, models = data_and_models([approximator], **options)
@@ -76,6 +79,8 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
     help="The function classes to compare.",
 )
 @click.option("--folds", type=click.IntRange(2), default=5, help="Of the cross-validation.")
+@click.option("--policy-value/--no-policy-value", default=True, help="Also value each policy, by FQE.")
+@click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
 @click.option("--jobs", type=click.IntRange(1), default=2, help="Fits to run at once.")
 @click.option("--out", type=Path, metavar="FILE", help="A CSV file to write the table to.")
 @click.option("--report", type=Path, metavar="FILE", help="An HTML page to write.")
@@ -83,38 +88,41 @@ def compare(
     approximator: list[str],
     level: float,
     folds: int,
+    policy_value: bool,
+    horizon: int | None,
     jobs: int,
     out: Path | None,
     report: Path | None,
     **options: Any,
 ) -> None:
     """Compare function classes on a CSV TABLE, by cross-validation within groups."""
-    outputs = [path for path in (out, report) if path is not None]
-    for path in outputs:
-        _check_output(path, options["table"])
-    if len({path.resolve() for path in outputs}) < len(outputs):
-        raise click.UsageError("--out and --report name the same file.")
+    check_outputs([out, report], options["table"])
     from ._tables import write_table
 
     data, models = data_and_models(approximator, **options)
-    result = nq.compare(models, data, folds=folds, level=level, seed=options["seed"], n_jobs=jobs)
+    result = nq.compare(
+        models,
+        data,
+        folds=folds,
+        level=level,
+        seed=options["seed"],
+        policy_value=policy_value,
+        horizon=horizon,
+        n_jobs=jobs,
+    )
     click.echo(result)
     if out is not None:
         write_table(out, [result.table])
     if report is not None:
         result.report(report)
-    for path in outputs:
+    for path in filter(None, (out, report)):
         click.echo(f"Wrote {path}", err=True)
 
 
 @main.command()
 @click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
 @click.argument("table", type=EXISTING_FILE)
-@click.option(
-    "--rule", type=click.Choice(["mean", "lcb", "thompson", "keep"]), default="mean", help="How to recommend."
-)
-@click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps.")
-@click.option("--level", type=LEVEL, default=0.9, help="Of the intervals, and of the rules lcb and keep.")
+@rule_options
 @click.option("--seed", type=click.IntRange(0), help="Of --rule thompson; by default the model's.")
 @click.option("--device", default="cpu", help="auto, cpu or cuda.")
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The CSV file to write.")
@@ -129,7 +137,7 @@ def predict(
     out: Path,
 ) -> None:
     """Write Q and its interval for every row of a CSV TABLE and every action."""
-    _check_output(out, model_file, table)
+    check_outputs([out], model_file, table)
     import numpy as np
 
     from ._tables import label_in, read_table, write_table
@@ -157,25 +165,11 @@ def predict(
 @click.option("--out", type=Path, default="nested-q-demo.png", metavar="FILE", help="The plot to write.")
 def demo(seed: int, out: Path) -> None:
     """Fit all four approximators to a simulated dosing problem whose Q* is known."""
-    _check_output(out)
+    check_outputs([out])
     from ._demo import run
 
     run(seed, out, click.echo)
 
 
-@main.group()
-def reproduce() -> None:
-    """Run a published study again."""
-
-
-@reproduce.command()
-@click.option("--out", type=Path, default="nested-q-cartpole", metavar="FOLDER", help="Made if need be.")
-@click.option("--seeds", type=click.IntRange(1), help="For each cell.  [default: 10, or 2 with --quick]")
-@click.option("--quick", is_flag=True, help="Tiny fits, which only show that everything runs.")
-@click.option("--jobs", type=click.IntRange(1), default=2, help="Fits to run at once.")
-def cartpole(out: Path, seeds: int | None, quick: bool, jobs: int) -> None:
-    """The CartPole figures of the NFQI paper. A run that was stopped resumes."""
-    from ._cartpole_figures import reproduce
-
-    for message in reproduce(out, seeds or (2 if quick else 10), quick, jobs):
-        click.echo(message)
+main.add_command(evaluate)
+main.add_command(reproduce)

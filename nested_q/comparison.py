@@ -17,9 +17,13 @@ from tqdm import tqdm
 from ._diagnostics import check_data
 from ._held_out import Outcome, fit_and_predict
 from ._html import captioned, rounded
-from ._scores import Fold, score
+from ._scores import Fold, policy_values, score
+from .approximators.base import Approximator
 from .errors import DataError, FitWarning, NearTieWarning
 from .model import NFQI
+from .ope._fqe import Settings
+from .ope._log import choose_horizon
+from .ope._unseen import Valuation
 from .posterior import check_level
 from .transitions import Transitions
 
@@ -34,6 +38,8 @@ class Comparison:
     """Per group and pair of models, the share of held-out states where they recommend the same."""
     calibration: pd.DataFrame
     """Per group and model, the observed coverage of predictive intervals at each nominal level."""
+    values: pd.DataFrame
+    """Per group and model, the policy's cross-fitted value with its interval, and the logged policy's."""
     notes: pd.DataFrame
     """Every failure and warning, by model and fold."""
     folds: int
@@ -54,6 +60,16 @@ class Comparison:
             for group, lines in self.table.groupby("group", sort=False)
         ]
 
+    def _value_sections(self) -> list[tuple[str, pd.DataFrame]]:
+        return [
+            (
+                f"Group {group}: policy value over {lines['horizon'].iloc[0]} steps, by FQE on held-out "
+                f"episodes, with {100 * self.level:g}% intervals",
+                lines.drop(columns="horizon").droplevel("group"),
+            )
+            for group, lines in self.values.groupby("group", sort=False)
+        ]
+
     def _first_notes(self) -> pd.DataFrame:
         """Without those that an earlier fold gave too, apart from their numbers."""
         wording = [re.sub(r"-?\d[\d.e+-]*", "", message) for message in self.notes["message"]]
@@ -67,12 +83,12 @@ class Comparison:
     def __repr__(self) -> str:
         tables = [
             f"{caption}\n{rounded(table).to_string(index_names=False, na_rep='')}"
-            for caption, table in self._sections()
+            for caption, table in self._sections() + self._value_sections()
         ]
         return "\n\n".join([*tables, *self._failures()])
 
     def _repr_html_(self) -> str:
-        sections = self._sections()
+        sections = self._sections() + self._value_sections()
         if self._failures():
             sections.append(("Failures", self._first_notes().query("kind == 'failure'")))
         return "".join(captioned(caption, table, most_rows=None) for caption, table in sections)
@@ -91,6 +107,8 @@ def compare(
     folds: int = 5,
     level: float = 0.9,
     seed: int = 0,
+    policy_value: bool | Approximator = True,
+    horizon: int | None = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> Comparison:
@@ -103,16 +121,22 @@ def compare(
         folds: Episodes (subjects, if given) stay whole, and every fold has some of every group.
         level: Of the intervals whose width and coverage are reported.
         seed: Of the folds. Each model keeps its own.
+        policy_value: Also value each fold's policy by FQE on its held-out episodes, with this function
+            class; True takes `GaussianProcess()`.
+        horizon: The steps that this value counts, by default as in `ope.evaluate`. FQE fills in episodes
+            that are truncated earlier.
         n_jobs: Fits to run at once, through joblib.
         progress: Show a progress bar on stderr; None shows it on a terminal only.
     """
     _check_models(models)
     check_level(level)
     check_data(data, next(iter(models.values())).gamma)
-    parts = [(train, test._take(test.usable)) for train, test in data.folds(folds, seed=seed)]
+    valuation = _valuation(policy_value, horizon, data, next(iter(models.values())).device)
+    whole = list(data.folds(folds, seed=seed))
+    parts = [(train, test._take(test.usable)) for train, test in whole]
     if not all(len(test) for _, test in parts):
         raise DataError("One fold has no row that is terminal or has a next state. Use fewer folds.")
-    outcomes = _run(models, parts, level, n_jobs, progress)
+    outcomes = _run(models, whole, (level, valuation), n_jobs, progress)
     notes = _notes(outcomes)
     finished = {name: own for name, own in outcomes.items() if not any(o.failure for o in own)}
     if not finished:
@@ -130,7 +154,12 @@ def compare(
         return pd.concat(frames, keys=pd.Index(data.group_labels), names=["group", "model"])
 
     table = by_group([lines.reindex([*lines.index, *failed]) for lines in tables]).reset_index()
-    result = Comparison(table, by_group(agreements), by_group(calibrations), notes, folds, level)
+    values = policy_values(finished, data, valuation, gamma, level)
+    if valuation is not None:
+        table.insert(
+            2, "value", values["value"].reindex(pd.MultiIndex.from_frame(table[["group", "model"]])).array
+        )
+    result = Comparison(table, by_group(agreements), by_group(calibrations), values, notes, folds, level)
     for failure in result._failures():
         warnings.warn(failure, FitWarning, stacklevel=2)
     for note in result._first_notes().itertuples():
@@ -151,8 +180,21 @@ def _check_models(models: Mapping[str, NFQI]) -> None:
             )
 
 
+def _valuation(
+    policy_value: bool | Approximator, horizon: int | None, data: Transitions, device: str
+) -> Valuation | None:
+    if policy_value is False:
+        return None
+    settings = Settings.checked(None if policy_value is True else policy_value, None, device)
+    return Valuation(settings, choose_horizon(data, horizon, extrapolate=horizon is not None))
+
+
 def _run(
-    models: Mapping[str, NFQI], parts: Sequence[Fold], level: float, n_jobs: int | None, progress: bool | None
+    models: Mapping[str, NFQI],
+    parts: Sequence[Fold],
+    options: tuple[float, Valuation | None],
+    n_jobs: int | None,
+    progress: bool | None,
 ) -> dict[str, list[Outcome]]:
     done: dict[tuple[str, int], Outcome] = {}
     every_task = list(product(models, range(len(parts))))
@@ -164,7 +206,9 @@ def _run(
         for names in (list(models), *([name] for name in models)):
             tasks = [task for task in every_task if task[0] in names and task not in done]
             results = Parallel(n_jobs, return_as="generator")
-            calls = (delayed(fit_and_predict)(models[name], *parts[fold], level) for name, fold in tasks)
+            calls = (
+                delayed(fit_and_predict)(models[name], *parts[fold], fold, *options) for name, fold in tasks
+            )
             try:
                 for task, outcome in zip(tasks, results(calls) if tasks else (), strict=True):
                     done[task] = outcome

@@ -19,3 +19,11 @@ class FitWarning(UserWarning):
 
 class NearTieWarning(FitWarning):
     """In most states the data cannot tell the best actions apart, which makes the level of Q uncertain."""
+
+
+class EvaluationWarning(UserWarning):
+    """An off-policy estimate was made, but may mislead."""
+
+
+class OverlapWarning(EvaluationWarning):
+    """Too few logged episodes acted as the evaluated policy would."""

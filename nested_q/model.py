@@ -20,6 +20,7 @@ from tqdm import tqdm
 from . import _arviz, _diagnostics, _storage
 from ._bellman import BACKUPS, Backup
 from ._columns import label_array, one_each, position_of
+from ._fingerprints import Fingerprints, fingerprints
 from ._fitting import Fitting
 from ._loop import Step
 from ._mask import Rules
@@ -108,6 +109,7 @@ class NFQI(BaseEstimator):
     _q: QFunction
     _fitted_with: dict[str, Any]
     """The settings at the time of the fit, which a later `set_params` must not change."""
+    _trained_on: Fingerprints
     history_: pd.DataFrame
     dynamics_error_: pd.DataFrame | None
 
@@ -145,6 +147,7 @@ class NFQI(BaseEstimator):
         self, data: Transitions, callbacks: Sequence[Callable[[Progress], bool | None]], progress: bool | None
     ) -> None:
         self._schema, self._fitted_with = data.schema, clone(self).get_params(deep=False)
+        self._trained_on = fingerprints(data.states, data)
         fitting, history = Fitting(self._fitted_with, self._backup, data), []
         self._q, self.dynamics_error_ = fitting.q, fitting.dynamics_error
         for phase in fitting.plan:
@@ -309,7 +312,7 @@ class NFQI(BaseEstimator):
         """Write the model to a file, which replaces any old one only when it is complete."""
         check_is_fitted(self)
         contents = self._fitted_with, self._schema, self._q, self.history_, self.dynamics_error_
-        _storage.write(path, _storage.Contents(*contents))
+        _storage.write(path, _storage.Contents(*contents, self._trained_on))
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence[type] = ()) -> NFQI:
@@ -320,5 +323,6 @@ def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence
     """
     contents = _storage.read(path, resolve_device(device), classes)
     model = clone(NFQI(**{**contents.settings, "device": device}))
-    model._fitted_with, model._schema, model._q, model.history_, model.dynamics_error_ = contents
+    model._fitted_with, model._schema, model._q, model.history_, model.dynamics_error_ = contents[:-1]
+    model._trained_on = contents.trained_on
     return model

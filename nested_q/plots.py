@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .comparison import Comparison
     from .explanation import Explanation
 
-__all__ = ["calibration", "comparison", "contrast", "convergence", "policy", "q_bands", "shap"]
+__all__ = ["calibration", "comparison", "contrast", "convergence", "evaluation", "policy", "q_bands", "shap"]
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
@@ -255,6 +255,32 @@ def comparison(result: Comparison, group: Any = None, *, ax: Axes | None = None)
     )
     ax.set(ylim=(len(table) - 0.5, -0.5), xlabel="above the lowest, ± 2 standard errors")
     _title(ax, f"{group}: held-out squared error")
+    return ax
+
+
+def evaluation(
+    table: pd.DataFrame, group: Any = None, *, paired: bool = False, ax: Axes | None = None
+) -> Axes:
+    """A forest plot of `ope.evaluate`'s values, or if `paired`, of their gains over the logged policy."""
+    group, lines = _of_group(table.set_index(["group", "estimator"]), group)
+    first, ax, rows = lines.iloc[0], _axes(ax), np.arange(len(lines))
+    columns = (
+        ["difference", "difference_lower", "difference_upper"] if paired else ["value", "lower", "upper"]
+    )
+    value, lower, upper = lines[columns].to_numpy().T
+    ax.hlines(rows, lower, upper, color=_COLOURS[0])
+    ax.plot(value, rows, "o", color=_COLOURS[0])
+    reference = ax.axvline(0 if paired else first["logged"], color="black", linestyle="--", linewidth=0.8)
+    _legend(ax, [reference], ["logged policy"])
+    remarks = np.select([np.isnan(value), np.isnan(lower)], [" (undefined)", " (no interval)"], "")
+    ax.set_yticks(rows, [name + remark for name, remark in zip(lines.index, remarks, strict=True)])
+    quantity = "gain over the logged policy" if paired else "value"
+    ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{quantity}, with {first['interval'].split()[0]} intervals")
+    _title(
+        ax,
+        f"{group}: {first['horizon']} steps at γ = {first['gamma']:g}",
+        f"{first['episodes']} episodes count as {first['ess']:.1f}; propensities {first['behavior']}",
+    )
     return ax
 
 

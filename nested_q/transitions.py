@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from . import _columns
+from . import _columns, _splits
 from ._columns import complete, pick, refuse
 from ._html import captioned
 from ._schema import Schema, StateColumn
@@ -44,6 +44,8 @@ class Transitions:
     """How many values of each row were imputed."""
     index: pd.Index
     """Each row's label in the table that it came from."""
+    positions: NDArray[np.int64]
+    """Each row's position there."""
 
     @classmethod
     def from_frame(
@@ -142,6 +144,7 @@ class Transitions:
             subjects=episodes if subject is None else _columns.identities(frame[subject]),
             imputed=imputed,
             index=frame.index,
+            positions=order,
         )
 
     @classmethod
@@ -237,6 +240,12 @@ class Transitions:
         """The first row of each episode."""
         return np.r_[True, self.episodes[1:] != self.episodes[:-1]]
 
+    @property
+    def _steps(self) -> NDArray[np.int64]:
+        """Each row's place in its episode, from 0."""
+        rows = np.arange(len(self))
+        return rows - np.maximum.accumulate(rows * self.starts)
+
     def action_counts(self) -> pd.DataFrame:
         """Usable rows by group and action."""
         counts = np.zeros((len(self.group_labels), len(self.action_labels)), dtype=np.int64)
@@ -261,38 +270,12 @@ class Transitions:
 
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Transitions, Transitions]:
         """A training and a test part. Subjects stay whole, and each part has some of every group."""
-        if not 0 < test_size < 1:
-            raise ValueError(f"test_size must lie between 0 and 1, not {test_size!r}.")
-        shuffled = self._shuffled_subjects(2, seed)
-        held = [ids[: np.clip(round(test_size * len(ids)), 1, len(ids) - 1)] for ids in shuffled]
-        return self._partition(np.concatenate(held))
+        held = _splits.held_out(self, test_size, seed)
+        return self._take(~held), self._take(held)
 
     def folds(self, n_folds: int = 5, *, seed: int = 0) -> Iterator[tuple[Transitions, Transitions]]:
         """Training and test parts for cross-validation, split as in `split`."""
-        if not isinstance(n_folds, int | np.integer) or n_folds < 2:
-            raise ValueError(f"The number of folds must be a whole number of at least 2, not {n_folds!r}.")
-        dealt = np.concatenate(self._shuffled_subjects(n_folds, seed))
-        return (self._partition(dealt[fold::n_folds]) for fold in range(n_folds))
-
-    def _shuffled_subjects(self, at_least: int, seed: int) -> list[NDArray[np.int64]]:
-        """By group. A subject with episodes in several groups counts towards the smallest."""
-        rng = np.random.default_rng(seed)
-        shuffled: list[NDArray[np.int64]] = []
-        placed = np.empty(0, np.int64)
-        for group in np.argsort(np.bincount(self.groups), kind="stable"):
-            subjects = np.unique(self.subjects[self.groups == group])
-            if len(subjects) < at_least:
-                raise DataError(
-                    f"Group {self.group_labels[group]!r} has {len(subjects)} independent episodes or "
-                    f"subjects, too few to split {at_least} ways. Use fewer parts, or merge it with another."
-                )
-            shuffled.append(rng.permutation(np.setdiff1d(subjects, placed)))
-            placed = np.union1d(placed, subjects)
-        return shuffled
-
-    def _partition(self, held_subjects: NDArray[np.int64]) -> tuple[Transitions, Transitions]:
-        held = np.isin(self.subjects, held_subjects)
-        return self._take(~held), self._take(held)
+        return ((self._take(~held), self._take(held)) for held in _splits.folds(self, n_folds, seed))
 
     def _take(self, rows: NDArray[Any] | slice) -> Transitions:
         return replace(

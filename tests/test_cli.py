@@ -67,10 +67,12 @@ def test_a_background_that_is_not_text(labels, typed):
 
 
 def test_compare_matches_the_library(folder):
-    printed = run(COMPARE + " --draws 16 --folds 3 --jobs 1 --seed 3 --report report.html").stdout
+    printed = run(
+        COMPARE + " --draws 16 --folds 3 --jobs 1 --seed 3 --no-policy-value --report report.html"
+    ).stdout
     classes = {"linear": HierarchicalLinear(), "forest": RandomForest()}
     models = {name: nq.NFQI(kind, gamma=0.5, draws=16, seed=3) for name, kind in classes.items()}
-    expected = nq.compare(models, trial(), folds=3, seed=3).table.drop(columns="seconds")
+    expected = nq.compare(models, trial(), folds=3, seed=3, policy_value=False).table.drop(columns="seconds")
     pd.testing.assert_frame_equal(pd.read_csv("scores.csv").drop(columns="seconds"), expected, atol=1e-3)
     assert f"{expected['error'][0]:.3g}" in printed
     assert "Lowest error" in (folder / "report.html").read_text(encoding="utf-8")
@@ -164,3 +166,49 @@ def test_the_opioid_trial(opioid_csv, approximator):
     values = pd.read_csv("q.csv").groupby("row")["mean"].max()
     by_screen = values.groupby(pd.read_csv("table.csv")["urine"]).mean()
     assert 10 > by_screen["negative"] > by_screen["positive"] + 0.3 > 0
+
+
+EVALUATE = (
+    "evaluate model.nq new.csv --episode patient --time week --action dose --reward outcome --terminal left "
+    "--approximator linear --estimators pdis,dr --out values.csv"
+)
+
+
+@pytest.mark.filterwarnings("always::nested_q.EvaluationWarning")
+def test_evaluate_matches_the_library(folder):
+    run(FIT)
+    frame = trial_table(120, seed=1).assign(chance=1 / 3)
+    frame.to_csv("new.csv", index=False)
+    result = run(
+        f"{EVALUATE} --propensity chance --epsilon 0.2 --horizon 3 --extrapolate --estimators dr --plot p.png"
+    )
+    assert "horizon of 3 steps, gamma 0.5" in result.stdout
+    assert matplotlib.image.imread("p.png").size
+    policy, options = nq.ope.Policy(nq.load("model.nq"), epsilon=0.2), {"horizon": 3, "extrapolate": True}
+    expected = nq.ope.evaluate(
+        trial(frame), policy, frame["chance"], estimators="dr", approximator=HierarchicalLinear(), **options
+    )
+    pd.testing.assert_frame_equal(pd.read_csv("values.csv"), expected, check_dtype=False, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("always::nested_q.EvaluationWarning", "always::nested_q.FitWarning")
+def test_evaluate_on_the_fitted_table_warns_or_holds_some_out():
+    run(FIT)
+    command = EVALUATE.replace("new.csv", "table.csv")
+    assert "was fitted on" in run(command).stderr
+    result = run(f"{command} --held-out 0.5")
+    assert "was fitted on" not in result.stderr
+    assert "Propensities: estimated" in result.stdout
+    assert pd.read_csv("values.csv")["episodes"].tolist() == [15, 15, 5, 5]
+    assert "no column 'p'" in run(f"{command} --propensity p", succeeds=False).stderr
+
+
+def test_reproduce_ope_writes_errors_against_the_truth(folder, monkeypatch):
+    from nested_q._studies import ope
+
+    monkeypatch.setattr(ope, "TASKS", {name: ope.TASKS[name] for name in ("sparse gridworld", "glioma")})
+    run("reproduce ope --quick --seeds 1 --jobs 1 --out results")
+    assert {path.stem for path in folder.glob("results/*.png")} == {"by-episodes", "by-sparsity"}
+    lines, errors = (pd.read_csv(f"results/{name}.csv") for name in ("estimates", "errors"))
+    assert errors["estimator"].nunique() == 12
+    assert_allclose(errors["mse"][:12], (lines["value"][:12] - 0.219714188) ** 2, atol=1e-8)

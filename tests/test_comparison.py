@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from html.parser import HTMLParser
 
 import numpy as np
@@ -23,6 +24,9 @@ MODELS = {
 BROKEN = nq.NFQI(RandomForest(trees_per_draw=0), gamma=0.5)
 
 
+compare = partial(nq.compare, policy_value=False)
+
+
 class Crashing(HierarchicalLinear):
     def prepare(self, design, rng):
         os._exit(1)
@@ -35,11 +39,11 @@ def data():
 
 @pytest.fixture(scope="module")
 def result(data):
-    return nq.compare(MODELS, data, folds=3)
+    return compare(MODELS, data, folds=3, policy_value=HierarchicalLinear())
 
 
 def figures(result):
-    return result.table.drop(columns="seconds").dropna().reset_index(drop=True)
+    return result.table.drop(columns=["seconds", "value"], errors="ignore").dropna().reset_index(drop=True)
 
 
 def test_the_true_class_wins_clearly_and_predicts_with_calibration(result):
@@ -103,7 +107,7 @@ def test_with_one_step_episodes_the_error_is_the_plain_held_out_error():
         - test.rewards
         for train, test in data.folds(2)
     ]
-    found = nq.compare({"full": model}, data, folds=2)
+    found = compare({"full": model}, data, folds=2)
     assert found.table["error"].item() == pytest.approx(np.mean(np.concatenate(errors) ** 2))
 
 
@@ -117,15 +121,13 @@ def test_a_model_is_charged_for_its_level_as_its_own_bellman_equation_would_char
 
 def test_a_basis_that_holds_the_truth_beats_a_straight_line():
     models = {"line": HierarchicalLinear(), "splines": HierarchicalLinear(SplineTransformer(n_knots=8))}
-    found = nq.compare(
-        {name: nq.NFQI(a, draws=32) for name, a in models.items()}, Dosing().sample(0), folds=2
-    )
+    found = compare({name: nq.NFQI(a, draws=32) for name, a in models.items()}, Dosing().sample(0), folds=2)
     assert found.best == {0: "splines", 1: "splines"}
 
 
 def test_a_failing_model_loses_nothing_of_the_others(result, data):
     with pytest.warns(nq.FitWarning, match="'broken' failed.*trees_per_draw"):
-        found = nq.compare({"broken": BROKEN, **MODELS}, data, folds=3)
+        found = compare({"broken": BROKEN, **MODELS}, data, folds=3)
     pd.testing.assert_frame_equal(figures(found), figures(result))
     assert found.table.query("model == 'broken'")["error"].isna().tolist() == [True, True]
     assert "trees_per_draw" in repr(found)
@@ -134,13 +136,13 @@ def test_a_failing_model_loses_nothing_of_the_others(result, data):
 
 def test_workers_give_the_serial_result_even_when_one_dies(result, data):
     with pytest.warns(nq.FitWarning, match="'crash' failed: TerminatedWorkerError"):
-        found = nq.compare({"crash": nq.NFQI(Crashing(), gamma=0.5), **MODELS}, data, folds=3, n_jobs=2)
+        found = compare({"crash": nq.NFQI(Crashing(), gamma=0.5), **MODELS}, data, folds=3, n_jobs=2)
     pd.testing.assert_frame_equal(figures(found), figures(result), atol=1e-4)
 
 
 def test_a_folds_warnings_are_kept_and_said_once(data):
     with pytest.warns(nq.FitWarning, match="'short', fold 1: The joint fit has not converged") as caught:
-        found = nq.compare({"short": clone(MODELS["full"]).set_params(max_iter=2)}, data, folds=2)
+        found = compare({"short": clone(MODELS["full"]).set_params(max_iter=2)}, data, folds=2)
     assert len(caught) == 1
     assert found.notes.query("kind == 'FitWarning'")["fold"].tolist() == [1, 2]
 
@@ -161,7 +163,7 @@ def test_a_folds_warnings_are_kept_and_said_once(data):
 )
 def test_mistakes(data, models, options, message):
     with pytest.raises(ValueError, match=message):
-        nq.compare(models, data, **options)
+        compare(models, data, **options)
 
 
 class Page(HTMLParser):
@@ -183,7 +185,7 @@ def test_reports_are_self_contained_and_labels_stay_text(tmp_path):
     frame = trial_table().replace({"renal": group, "high": "<b>"}).rename(columns={"level": "<b>"})
     data = trial(frame, state=["<b>"])
     with pytest.warns(nq.FitWarning, match="failed"):
-        found = nq.compare({name: MODELS["full"], "<b>": BROKEN}, data, folds=3)
+        found = compare({name: MODELS["full"], "<b>": BROKEN}, data, folds=3)
     found.report(tmp_path / "report.html")
     page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 4
@@ -194,3 +196,29 @@ def test_reports_are_self_contained_and_labels_stay_text(tmp_path):
         assert "<b>" in shown.text
         assert "table" in shown.tags
         assert not shown.tags & {"b", "script"}
+
+
+def test_a_policys_value_is_what_it_earns(result):
+    """Over one step, "high" pays 1[renal] − level and the others 0; an additive model cannot see that."""
+    values = result.values.loc["typical"]
+    assert set(values["horizon"]) == {1}
+    assert_allclose(values["value"], [1 / np.sqrt(2 * np.pi), 0], atol=0.17)
+    assert result.table.set_index(["group", "model"])["value"].to_dict() == result.values["value"].to_dict()
+
+
+def test_a_policy_that_has_learned_noise_gets_no_credit_for_it():
+    rng = np.random.default_rng(0)
+    states, rewards = rng.integers(40, size=400), rng.normal(size=400)
+    data = nq.Transitions.from_arrays(
+        states=states,
+        actions=rng.integers(4, size=400),
+        rewards=rewards,
+        next_states=states,
+        terminals=[True] * 400,
+    )
+    greedy = nq.NFQI(RandomForest(3, min_samples_leaf=1), draws=16)
+    (line,) = compare(
+        {"forest": greedy}, data, folds=2, policy_value=HierarchicalLinear()
+    ).values.itertuples()
+    assert line.lower < 0 < line.upper
+    assert line.logged == pytest.approx(rewards.mean())

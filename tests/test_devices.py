@@ -87,7 +87,7 @@ FACTORIES = {
 
 def test_the_source_names_a_device_for_every_tensor_and_leaves_it_before_numpy():
     """Tuning branches on numbers, so this reads the code instead."""
-    paths = [p for folder in ("nested_q", "approximators") for p in (ROOT / folder).glob("*.py")]
+    paths = [p for folder in ("nested_q", "approximators") for p in (ROOT / folder).rglob("*.py")]
     checked = 0
     for path in set(paths) - {ROOT / "approximators" / "conformance.py"}:
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):

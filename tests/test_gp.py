@@ -85,6 +85,16 @@ def test_the_quick_mean_uses_gpytorchs_kernel(kernel):
     assert_allclose(model.quick_mean(0)(logged), model.predict(logged, 0).mean(0), atol=1e-3)
 
 
+def test_a_tiny_lengthscale_can_be_factored():
+    """The search for lengthscales can pass through one, where points differ only in other inputs."""
+    rng, model = np.random.default_rng(0), GaussianProcess()
+    points = torch.tensor(np.c_[rng.integers(2, size=100) * 2.3, rng.uniform(-1, 1, 100)])
+    model.set_state(
+        {"inducing": points, "lengthscale": points.new_tensor([[1e-5, 3]]), "frequencies": points[:2]}
+    )
+    assert_allclose(model._features(points, model._root())[:, 1:].square().sum(1), 1, atol=1e-2)
+
+
 @pytest.mark.parametrize("jitter", [0, 1e-12])
 def test_repeated_states_without_noise(jitter):
     groups, actions = cells((200, 50), 2)

@@ -12,8 +12,8 @@ from scipy import stats
 from support import GAMMA, STATES, tabular, value_iteration
 
 import nested_q as nq
-from nested_q import _cartpole_study as study
-from nested_q._cartpole_figures import mean_and_margin
+from nested_q._studies import cartpole as study
+from nested_q._studies.results import mean_and_margin
 from nested_q.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::nested_q.FitWarning")

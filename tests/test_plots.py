@@ -76,7 +76,10 @@ def test_convergence_on_a_new_figure(fitted):
 
 def test_comparison_calibration_and_shap(fitted):
     result = nq.compare(
-        {name: nq.NFQI(QUICK[name], **MODEL) for name in ("linear", "forest")}, trial(), folds=3
+        {name: nq.NFQI(QUICK[name], **MODEL) for name in ("linear", "forest")},
+        trial(),
+        folds=3,
+        policy_value=False,
     )
     first, second, third = Figure().subplots(3)
     plots.comparison(result, "renal", ax=first)
@@ -89,6 +92,17 @@ def test_comparison_calibration_and_shap(fitted):
     plots.shap(explanation, action="high", ax=third)
     expected = explanation.importance("high")[["shared", "group"]].to_numpy().T.ravel()
     assert_allclose([bar.get_width() for bar in third.patches], expected)
+
+
+@pytest.mark.filterwarnings("ignore::nested_q.EvaluationWarning")
+def test_evaluation(fitted):
+    table = nq.ope.evaluate(fitted[1], fitted[0], estimators=["pdis", "wis"], horizon=1)
+    renal = table.query("group == 'renal'")
+    for paired, columns in ((False, ["lower", "upper"]), (True, ["difference_lower", "difference_upper"])):
+        ax = plots.evaluation(table, "renal", paired=paired, ax=Figure().subplots())
+        assert_allclose(ax.lines[0].get_xdata(), renal["value"] - paired * renal["logged"])
+        assert_allclose(np.array(ax.collections[0].get_segments())[:, :, 0], renal[columns])
+        assert [label.get_text() for label in ax.get_yticklabels()] == ["pdis", "wis"]
 
 
 def test_labels_are_never_typeset_or_hidden():

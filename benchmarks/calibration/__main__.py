@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from nested_q._resumable import run
+from nested_q._studies.resumable import run
 
 from ..study import study_command
 from .cells import tasks

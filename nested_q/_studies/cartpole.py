@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import gymnasium
 import pandas as pd
 
-from . import paper
-from ._options import APPROXIMATORS, approximator
-from .envs import NestedCartPole, collect, score
-from .errors import FitWarning
-from .explanation import explain
-from .model import NFQI
-from .transitions import Transitions
+from .. import paper
+from .._options import APPROXIMATORS, approximator
+from ..envs import NestedCartPole, collect, score
+from ..errors import FitWarning
+from ..explanation import explain
+from ..model import NFQI
+from ..transitions import Transitions
 
 GROUPS = ("background", "foreground")
 STATE = ["cart position", "cart velocity", "pole angle", "pole velocity"]

@@ -8,15 +8,13 @@ from pathlib import Path
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy import stats
 
-from . import _cartpole_study as study
-from ._cartpole_study import GROUPS, STATE, Cell
-from ._files import replacing
-from ._resumable import run
-from ._tables import write_table
-from .explanation import _shap
-from .plots import _COLOURS
+from ..explanation import _shap
+from ..plots import _COLOURS
+from . import cartpole as study
+from .cartpole import GROUPS, STATE, Cell
+from .results import mean_and_margin, write
+from .resumable import run
 
 _TITLES = {
     1: "Nested against a separate fit for each group",
@@ -29,12 +27,6 @@ _TITLES = {
 }
 _SWEPT = {2: ("force", "foreground force, N"), 4: ("foreground", "foreground episodes")}
 _STEPS = "steps survived"
-
-
-def mean_and_margin(lines: pd.DataFrame, by: list[str], value: str) -> pd.DataFrame:
-    """The mean over seeds, and half the width of its 95% t interval."""
-    table = lines.groupby(by, sort=False)[value].agg(mean="mean", error="sem", seeds="size")
-    return table.assign(margin=table.pop("error") * stats.t.ppf(0.975, table["seeds"] - 1)).reset_index()
 
 
 def _of_cells(table: pd.DataFrame, cells: list[Cell]) -> pd.DataFrame:
@@ -79,16 +71,9 @@ def reproduce(folder: Path, seeds: int, quick: bool, jobs: int) -> Iterator[str]
     steps, shap = study.tidy(run(study.trial, tasks, folder / "fits.jsonl", jobs))
     mean_steps = mean_and_margin(steps, [*Cell._fields, "group"], "steps")
     mean_shap = mean_and_margin(shap, [*Cell._fields, "group", "column"], "shap")
-    for name, table in (
-        ("steps", steps),
-        ("shap", shap),
-        ("mean-steps", mean_steps),
-        ("mean-shap", mean_shap),
-    ):
-        write_table(folder / f"{name}.csv", [table])
-    for number, cells in study.figure_cells(quick).items():
-        with replacing(folder / f"figure-{number}.png") as stream:
-            _figure(number, _of_cells(mean_steps, cells), _of_cells(mean_shap, cells)).savefig(
-                stream, dpi=110
-            )
-    yield f"Wrote the tables and figures to {folder}"
+    tables = {"steps": steps, "shap": shap, "mean-steps": mean_steps, "mean-shap": mean_shap}
+    figures = {
+        f"figure-{number}": _figure(number, _of_cells(mean_steps, cells), _of_cells(mean_shap, cells))
+        for number, cells in study.figure_cells(quick).items()
+    }
+    yield write(folder, tables, figures)

@@ -1,0 +1,1 @@
+"""The studies behind `nested-q reproduce`."""

@@ -1,0 +1,122 @@
+"""The policy that made the log: logged, known, or estimated from the log itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+
+from .._columns import complete, numbers, refuse
+from .._schema import Scaler
+from .._splits import cross_fitting_folds
+from ..errors import DataError
+from ..model import NFQI
+from ..transitions import Transitions
+from ._estimators import Array
+from ._log import Log
+from ._policies import as_table, ask, in_order
+
+_SMOOTHING = 0.5
+"""Rows that each action is given in advance, so that none is estimated to be impossible."""
+_MIXING_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Behavior:
+    source: str
+    propensities: Array
+    """(row,) the probability of the logged action."""
+    chances: Array | None
+    """(row, action), where they are known."""
+
+
+def _in_row_order(given: Any, data: Transitions) -> Any:
+    """pandas objects are matched by label, and arrays follow the order of the table that `data` came from."""
+    if not isinstance(given, pd.Series | pd.DataFrame):
+        if np.ndim(given) not in (1, 2) or len(given) != len(data):
+            raise DataError(
+                f"behavior must be None, a policy, or propensities for each of the {len(data)} rows; got "
+                f"shape {np.shape(given)}. For a part of a table, give the table's column as a Series."
+            )
+        return np.asarray(given)[data.positions.argsort().argsort()]
+    if len(given) > data.positions.max() and given.index[data.positions].equals(data.index):
+        return given.iloc[data.positions]
+    if not given.index.is_unique or not data.index.is_unique or not data.index.isin(given.index).all():
+        raise DataError(
+            "The propensities' index does not match that of the table. Give the table's own column, "
+            "or an array in the order of its rows."
+        )
+    return given.loc[data.index]
+
+
+def read(given: Any, whole: Transitions, log: Log, seed: int) -> Behavior:
+    """For the rows of `log`, which are those of `whole` within the horizon."""
+    data, actions = log.data, log.data.action_labels
+    if given is None:
+        chances = estimate(log, seed)
+        return Behavior("estimated", log.taken(chances), chances)
+    if isinstance(given, NFQI) or callable(given):
+        source, table = "known", ask(given, whole._take(whole._steps < log.horizon), "behavior")
+    else:
+        source, given = "logged", _in_row_order(given, whole)[whole._steps < log.horizon]
+        if given.ndim == 1 or (given.shape[1] == 1 and len(actions) > 1):
+            column = pd.Series(np.ravel(given), data.index, name=getattr(given, "name", None) or "behavior")
+            return Behavior(source, _possible(column), None)
+        table = as_table(given, data.index, whole.action_labels, "behavior")
+    known = in_order(table, actions).to_numpy()
+    return Behavior(source, _possible(pd.Series(log.taken(known), data.index, name="behavior")), known)
+
+
+def _possible(column: pd.Series) -> Array:
+    values = numbers(complete(column, "Fill it in, or let behavior=None estimate them all."))
+    remedy = "It must be above 0 and at most 1: the chance that the logging policy gave the logged action."
+    refuse(column, (values <= 0) | (values > 1 + 1e-9), "the propensity is {}", remedy)
+    return values
+
+
+def _candidates(train: Log, test: Log, seed: int) -> Array:
+    """(candidate, row, action): each group's frequencies, a logistic regression and boosted trees."""
+    scaler = Scaler.learn(train.data.schema.columns, train.data.states)
+    shape = len(train.data.group_labels), len(train.data.action_labels)
+
+    def inputs(log: Log) -> Array:
+        groups = log.data.groups[:, None] == np.arange(shape[0])
+        return np.c_[scaler(log.data.states), groups, log.cells[1] / log.horizon]
+
+    counts = np.full(shape, _SMOOTHING)
+    np.add.at(counts, (train.data.groups, train.data.actions), 1)
+    candidates = np.stack(3 * [(counts / counts.sum(1, keepdims=True))[test.data.groups]])
+    if len(seen := np.unique(train.data.actions)) > 1:
+        trees = HistGradientBoostingClassifier(
+            max_iter=60, max_leaf_nodes=8, l2_regularization=1.0, early_stopping=False, random_state=seed
+        )
+        for chances, model in zip(candidates[1:], (LogisticRegression(max_iter=500), trees), strict=True):
+            chances /= len(train.data)
+            fitted = model.fit(inputs(train), train.data.actions)
+            chances[:, seen] += (1 - 1 / len(train.data)) * fitted.predict_proba(inputs(test))
+    return candidates
+
+
+def _mixture(likelihoods: NDArray[np.float64]) -> Array:
+    """The shares of the (candidate, row) likelihoods' most likely mixture, by expectation-maximization."""
+    shares = np.full(len(likelihoods), 1 / len(likelihoods))
+    for _ in range(_MIXING_STEPS):
+        shares *= (likelihoods / (shares @ likelihoods)).mean(1)
+    return shares
+
+
+def estimate(log: Log, seed: int) -> Array:
+    """(row, action) probabilities, each from classifiers that did not see the row's subject."""
+    held_out = np.empty((3, *log.policy.shape))
+    for test in cross_fitting_folds(log.data, seed):
+        held_out[:, test] = _candidates(log[~test], log[test], seed)
+    chances, likelihoods = np.empty_like(log.policy), log.taken(held_out)
+    for group in np.unique(log.data.groups):
+        own = log.data.groups == group
+        chances[own] = np.tensordot(_mixture(likelihoods[:, own]), held_out[:, own], 1)
+    return chances

@@ -1,0 +1,133 @@
+"""`evaluate`: its settings, and the order of its work."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._diagnostics import require_transitions
+from ..approximators.base import Approximator, require_choice
+from ..posterior import check_level
+from ..transitions import Transitions
+from . import _behavior, _fqe, _warnings
+from ._controls import linear_potential
+from ._groups import BY_WEIGHTS, WITH_FQE, Group
+from ._log import choose_horizon, within
+from ._neural_potential import neural_potential
+from ._policies import Policy, PolicyLike, as_function, consult
+
+ESTIMATORS = ("is", "pdis", "wis", "pdwis", "fqe", "dr", "wdr", "mrdr", "magic", "scope")
+_CAN_EXTRAPOLATE = ("fqe", "dr", "wdr", "magic")
+"""Not MRDR: its Q is fitted for low variance, which leaves its level free."""
+_POTENTIALS = {"linear": linear_potential, "neural": neural_potential}
+_GAMMA = 0.9
+
+
+def evaluate(
+    data: Transitions,
+    policy: PolicyLike,
+    behavior: Any = None,
+    gamma: float | None = None,
+    horizon: int | None = None,
+    estimators: Sequence[str] | str | None = None,
+    level: float = 0.9,
+    seed: int = 0,
+    *,
+    approximator: Approximator | None = None,
+    draws: int | None = None,
+    extrapolate: bool = False,
+    potential: str = "linear",
+    potential_share: float | None = None,
+    device: str = "auto",
+) -> pd.DataFrame:
+    """Estimate a policy's mean discounted return in each group. docs/evaluation.md describes the columns.
+
+    Args:
+        policy: A fitted model, a `Policy`, or a function from states and groups to (row, action)
+            probabilities. It gets unscaled states in the state's column order, and your group labels.
+        behavior: The logging policy, in any of those forms; or the logged propensities, for the logged
+            action or for each; or None, to estimate it. Arrays follow the order of the table's rows.
+        gamma: The discount; None takes the policy's model's, or else 0.9.
+        horizon: The steps that count. None takes the shortest truncated episode, or else the longest episode.
+        estimators: Of is, pdis, wis, pdwis, fqe, dr, wdr, mrdr, magic and scope; None takes all that apply.
+        approximator: The class behind fqe, dr, wdr and magic; None takes `GaussianProcess()`.
+        draws: Of its posterior; None takes its default.
+        extrapolate: Let the model fill in episodes that are truncated before the horizon, whose default
+            is then the longest episode. The estimates inherit that model's bias.
+        potential: SCOPE's potential, "linear" or "neural".
+        potential_share: Fit it on this share of the episodes (the paper has 0.35) and average over the
+            rest; None cross-fits it, and averages over all.
+        device: Where FQE is fitted.
+    """
+    require_transitions(data)
+    function = as_function(policy)
+    if gamma is None:
+        gamma = function.model._fitted_with["gamma"] if isinstance(function, Policy) else _GAMMA
+    _check_settings(gamma, level, potential, potential_share)
+    fqe_settings = _fqe.Settings.checked(approximator, draws, device)
+    steps = choose_horizon(data, horizon, extrapolate)
+    log = consult(function, within(data, steps), steps, float(gamma))
+    names = _names(estimators, bool(log.is_open.any()))
+    _warnings.of_training_episodes(function, data)
+    if horizon is None:
+        _warnings.of_short_horizon(data, steps)
+
+    logging = _behavior.read(behavior, data, log, seed)
+    chances = logging.chances
+    if chances is None and "mrdr" in names:
+        # Only its variance depends on the other actions' propensities, so estimates of them will do.
+        chances = _behavior.estimate(log, seed)
+    fqe = None
+    if with_fqe := [name for name in names if name in (*WITH_FQE, "magic")]:
+        fqe = _fqe.cross_fit(log, fqe_settings, seed)
+        _warnings.of_unconverged_fit(fqe.converged)
+
+    lines = []
+    for code in np.unique(data.groups):
+        rows, label = log.data.groups == code, data.group_labels[code]
+        with np.errstate(over="ignore", invalid="ignore"):  # What overflows is reported as undefined.
+            group = Group(log[rows], logging.propensities[rows], seed)
+            statistics = {name: BY_WEIGHTS[name](group.episodes) for name in names if name in BY_WEIGHTS}
+            if "scope" in names:
+                statistics["scope"] = group.scope(_POTENTIALS[potential], potential_share)
+            if chances is not None and "mrdr" in names:
+                statistics["mrdr"] = group.mrdr(chances[rows])
+            estimates = group.bootstrapped(statistics)
+            if fqe is not None:
+                own = replace(fqe, q=fqe.q[:, rows], v=fqe.v[:, rows], counts=fqe.counts[:, rows[log.ends]])
+                estimates |= group.with_fqe(with_fqe, own)
+            lines += [{"group": label, "estimator": n, **group.line(estimates[n], level)} for n in names]
+        known = None if logging.chances is None else logging.chances[rows]
+        _warnings.of_poor_overlap(label, group.log, group.episodes, known)
+    table = pd.DataFrame(lines).assign(horizon=steps, gamma=float(gamma), behavior=logging.source)
+    _warnings.of_undefined(table)
+    return table
+
+
+def _check_settings(gamma: Any, level: float, potential: str, potential_share: float | None) -> None:
+    if not (isinstance(gamma, Real) and 0 <= gamma <= 1):
+        raise ValueError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
+    check_level(level)
+    require_choice("potential", potential, tuple(_POTENTIALS))
+    if potential_share is not None and not 0 < potential_share < 1:
+        raise ValueError(f"potential_share must be None or lie between 0 and 1, not {potential_share!r}.")
+
+
+def _names(estimators: Sequence[str] | str | None, extrapolates: bool) -> list[str]:
+    possible = _CAN_EXTRAPOLATE if extrapolates else ESTIMATORS
+    if estimators is None:
+        return list(possible)
+    names = [estimators] if isinstance(estimators, str) else list(dict.fromkeys(estimators))
+    for name in names or [""]:
+        require_choice("An estimator", name, ESTIMATORS)
+        if name not in possible:
+            raise ValueError(
+                f"{name!r} has no model to fill in truncated episodes with. "
+                f"Use {', '.join(possible)}, or leave out extrapolate."
+            )
+    return names

@@ -1,0 +1,105 @@
+"""The logged rows that lie within the horizon, with what the evaluated policy would do in them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..approximators.base import require_counts
+from ..errors import DataError
+from ..transitions import Transitions
+from ._estimators import Array, Control, Episodes, Statistic, logged_value
+
+
+def choose_horizon(data: Transitions, horizon: int | None, extrapolate: bool) -> int:
+    ends = np.roll(data.starts, -1)
+    lengths, is_truncated = data._steps[ends] + 1, ~data.terminals[ends]
+    longest = int(lengths.max())
+    shortest = int(lengths[is_truncated].min(initial=longest))
+    if horizon is None:
+        return longest if extrapolate else shortest
+    require_counts(horizon=horizon)
+    if is_truncated.any() and horizon > (longest if extrapolate else shortest):
+        raise DataError(
+            f"horizon={horizon} is beyond {np.sum(lengths[is_truncated] < horizon)} episodes that are "
+            f"truncated, not terminal, so their later rewards are unknown. Lower it to {shortest}, "
+            f"or let a model fill in up to {longest} steps with extrapolate=True (--extrapolate)."
+        )
+    return int(horizon)
+
+
+def within(data: Transitions, horizon: int) -> Transitions:
+    """The first steps of each episode. The horizon's last one is terminal, as nothing after it counts."""
+    kept = data._take(data._steps < horizon)
+    return replace(kept, terminals=kept.terminals | (kept._steps == horizon - 1))
+
+
+@dataclass(frozen=True)
+class Log:
+    data: Transitions
+    horizon: int
+    gamma: float
+    policy: Array
+    """(row, action) probabilities."""
+    next_policy: Array
+    """The same at each row's next state; arbitrary where there is none."""
+
+    def __getitem__(self, rows: NDArray[np.bool_]) -> Log:
+        """Whole episodes."""
+        return replace(
+            self, data=self.data._take(rows), policy=self.policy[rows], next_policy=self.next_policy[rows]
+        )
+
+    @cached_property
+    def cells(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Each row's episode, counted from 0, and its step."""
+        return self.data.starts.cumsum() - 1, self.data._steps
+
+    @cached_property
+    def ends(self) -> NDArray[np.bool_]:
+        return np.roll(self.data.starts, -1)
+
+    @cached_property
+    def is_open(self) -> NDArray[np.bool_]:
+        """For each episode, whether it is cut off before the horizon."""
+        return ~self.data.terminals[self.ends]
+
+    @property
+    def subjects(self) -> NDArray[np.int64]:
+        """For each episode."""
+        return self.data.subjects[self.ends]
+
+    def time_left(self, ahead: int = 0) -> Array:
+        """The discounted number of steps that remain, as a share of the whole: Q is roughly in proportion."""
+        sums = np.r_[0, np.cumsum(self.gamma ** np.arange(self.horizon, dtype=float))]
+        return sums[self.horizon - self.cells[1] - ahead] / sums[-1]
+
+    def padded(self, values: Array) -> Array:
+        """(row,) as (episode, step), with zeros after an episode's end."""
+        episode, step = self.cells
+        table = np.zeros((episode[-1] + 1, step.max() + 1))
+        table[episode, step] = values
+        return table
+
+    def taken(self, by_action: Array) -> Array:
+        """(..., row, action) at the logged actions."""
+        return by_action[..., np.arange(len(self.data)), self.data.actions]
+
+    def episodes(self, propensities: Array) -> Episodes:
+        with np.errstate(divide="ignore"):
+            log_ratios = np.log(self.taken(self.policy)) - np.log(propensities)
+        return Episodes(self.padded(self.data.rewards), self.padded(log_ratios), self.gamma)
+
+    def logged_value(self) -> Statistic:
+        rewards = self.padded(self.data.rewards)
+        unweighted = Episodes(rewards, np.zeros_like(rewards), self.gamma)
+        return logged_value(unweighted, self.cells[1][self.ends] + 1, self.is_open)
+
+    def control(self, q: Array, v: Array) -> Control:
+        """From a model's Q of each row and V of its state. An open episode ends on the model's word."""
+        residuals = self.data.rewards + self.gamma * np.where(self.ends, 0, np.roll(v, -1)) - q
+        residuals[self.ends & ~self.data.terminals] = 0
+        return Control(v[self.data.starts], self.padded(residuals))

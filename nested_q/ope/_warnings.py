@@ -1,0 +1,91 @@
+"""What can make an evaluation mislead."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._columns import listed
+from .._fingerprints import fingerprints, shared_episodes
+from ..errors import EvaluationWarning, OverlapWarning
+from ..transitions import Transitions
+from ._estimators import Array, Episodes
+from ._log import Log
+from ._policies import Policy
+
+_ENOUGH_EPISODES = 30
+_ENOUGH_SHARE = 0.02
+_UNSUPPORTED = 0.01
+"""The mean probability of impossible actions that is worth a warning."""
+
+
+def warn(message: str, kind: type[EvaluationWarning] = EvaluationWarning) -> None:
+    warnings.warn(message, kind, stacklevel=4)
+
+
+def of_training_episodes(policy: Any, data: Transitions) -> None:
+    if isinstance(policy, Policy):
+        states = policy.model._schema.parse(data.schema.decode(data.states, data.index))
+        if shared := shared_episodes(policy.model._trained_on, fingerprints(states, data)):
+            warn(
+                f"The policy was fitted on at least {shared} of these {data.starts.sum()} episodes, so its "
+                "value is overstated. Fit on one part of data.split() and evaluate on the other "
+                "(--held-out on the command line), or use compare."
+            )
+
+
+def of_short_horizon(data: Transitions, horizon: int) -> None:
+    if beyond := np.sum(data._steps >= horizon):
+        warn(
+            f"The values are for a horizon of {horizon} step{'s' * (horizon > 1)}, the shortest truncated "
+            f"episode; {beyond:,} of {len(data):,} rows come later. To let a model fill in truncated "
+            "episodes, pass extrapolate=True (--extrapolate). Naming the horizon silences this."
+        )
+
+
+def of_poor_overlap(label: Any, log: Log, episodes: Episodes, behavior: Array | None) -> None:
+    """Of one group."""
+    sizes, n = episodes.effective_sizes, len(episodes.rewards)
+    is_poor = sizes < max(min(_ENOUGH_EPISODES, n / 2), _ENOUGH_SHARE * n)
+    # Weights average 1. Much less means that the episodes which the policy would follow are missing.
+    is_poor |= episodes.weights.mean(0) < 0.5
+    if is_poor[-1]:
+        shorter = f"use horizon={is_poor.argmax()}, " if is_poor.argmax() else ""
+        warn(
+            f"Poor overlap in group {label!r}: its {n} episodes count as {sizes[-1]:.1f} for this policy, "
+            f"and their mean weight is {episodes.weights[:, -1].mean():.2g} where 1 is expected. "
+            "Weighted estimates are unreliable and their intervals too narrow, and fqe and dr rest on their "
+            f"model. For firmer ground, {shorter}evaluate a policy closer to the logged one, such as "
+            "Policy(model, 'keep', usual=...), or collect more varied decisions.",
+            OverlapWarning,
+        )
+    is_logged = np.bincount(log.data.actions, minlength=log.policy.shape[1]) > 0
+    unsupported = (log.policy * ~(is_logged & (True if behavior is None else behavior > 0))).mean(0)
+    if unsupported.sum() > _UNSUPPORTED:
+        actions = listed(np.array(log.data.action_labels, dtype=object)[unsupported > 0])
+        warn(
+            f"In group {label!r} the policy takes {actions} where the logging policy never does "
+            f"({unsupported.sum():.0%} of its decisions). No estimator can know what follows: "
+            "rule those actions out, for example with NFQI(forbid=...).",
+            OverlapWarning,
+        )
+
+
+def of_undefined(table: pd.DataFrame) -> None:
+    for label, lines in table[table["value"].isna()].groupby("group", sort=False):
+        warn(
+            f"{listed(lines['estimator'])} in group {label!r}: undefined, and reported as NaN. By some step "
+            "no episode has followed the policy, or a weight is too large to hold. Shorten the horizon.",
+            OverlapWarning,
+        )
+
+
+def of_unconverged_fit(converged: bool) -> None:
+    if not converged:
+        warn(
+            "FQE has not converged, so fqe is unreliable, and dr, wdr and magic are noisier. "
+            "Try another approximator."
+        )
