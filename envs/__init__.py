@@ -5,9 +5,11 @@ import gymnasium
 from . import cartpole
 from .cartpole import NestedCartPole
 from .dosing import NestedDosing
+from .electrolyte import NestedElectrolyte
 from .glioma import NestedGlioma
 from .gridworld import NestedGridworld
 from .hiv import NestedHIV
+from .potassium import PotassiumReward
 from .rollouts import collect, score
 from .sparse import SparseReward, SparseVectorReward
 
@@ -20,7 +22,7 @@ gymnasium.register(
     vector_entry_point="nested_q.envs.cartpole:NestedCartPoleVector",
     max_episode_steps=cartpole.STEPS,
 )
-for _env in (NestedGlioma, NestedGridworld, NestedHIV):
+for _env in (NestedElectrolyte, NestedGlioma, NestedGridworld, NestedHIV):
     gymnasium.register(
         f"nested_q/{_env.__name__}-v0",
         f"{_env.__module__}:{_env.__name__}",
@@ -31,9 +33,11 @@ for _env in (NestedGlioma, NestedGridworld, NestedHIV):
 __all__ = [
     "NestedCartPole",
     "NestedDosing",
+    "NestedElectrolyte",
     "NestedGlioma",
     "NestedGridworld",
     "NestedHIV",
+    "PotassiumReward",
     "SparseReward",
     "SparseVectorReward",
     "collect",

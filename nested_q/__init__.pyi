@@ -1,4 +1,5 @@
 from . import approximators as approximators
+from . import clinical as clinical
 from . import envs as envs
 from . import ope as ope
 from . import paper as paper

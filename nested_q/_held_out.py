@@ -124,7 +124,7 @@ def fit_and_predict(
             predictions = _predict(fitted, train, test._take(test.usable), level)
         except Exception as error:
             return Outcome.failed(error)
-        values = valuation and _values(fitted, train, test, valuation, fold)
+        values = None if valuation is None else _values(fitted, train, test, valuation, fold)
     notes = [
         (w.category.__name__, str(w.message))
         for w in caught

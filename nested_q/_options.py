@@ -23,6 +23,7 @@ APPROXIMATORS = {
     "forest": "RandomForest",
 }
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
@@ -34,32 +35,32 @@ def approximator(name: str) -> Any:
     return getattr(nq.approximators, APPROXIMATORS[name])()
 
 
-def _column(flag: str, text: str, required: bool = False) -> Callable[[Any], Any]:
-    return click.option(flag, required=required, metavar="COLUMN", help=text)
+def _column(flag: str, text: str) -> Callable[[Any], Any]:
+    return click.option(flag, metavar="COLUMN", help=text)
 
 
-def _columns(flag: str, text: str, required: bool = False) -> Callable[[Any], Any]:
-    return click.option(flag, required=required, metavar="COLUMN,...", callback=names, help=text)
+def _columns(flag: str, text: str) -> Callable[[Any], Any]:
+    return click.option(flag, metavar="COLUMN,...", callback=names, help=text)
 
 
-def _table_options(needs_state: bool) -> tuple[Callable[[Any], Any], ...]:
-    return (
-        click.argument("table", type=EXISTING_FILE),
-        _column("--episode", "Identifies an episode.", required=True),
-        _column("--time", "Orders an episode's rows.", required=True),
-        _columns("--state", "Known before the action.", required=needs_state),
-        _column("--action", "The decision.", required=True),
-        _column("--reward", "What followed the decision.", required=True),
-        _column("--group", "Each episode's group."),
-        click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
-        _column("--terminal", "True where no value follows."),
-        _columns("--next-state", "Explicit next states, in --state's order."),
-        _column("--subject", "The person behind several episodes."),
-        _columns("--categorical", "State columns whose numbers are codes."),
-        click.option(
-            "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
-        ),
-    )
+_NEEDED = ("episode", "time", "state", "action", "reward")
+_TABLE_OPTIONS = (
+    click.argument("table", type=EXISTING_FILE),
+    _column("--episode", "Identifies an episode."),
+    _column("--time", "Orders an episode's rows."),
+    _columns("--state", "Known before the action."),
+    _column("--action", "The decision."),
+    _column("--reward", "What followed the decision."),
+    _column("--group", "Each episode's group."),
+    click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
+    _column("--terminal", "True where no value follows."),
+    _columns("--next-state", "Explicit next states, in --state's order."),
+    _column("--subject", "The person behind several episodes."),
+    _columns("--categorical", "State columns whose numbers are codes."),
+    click.option(
+        "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
+    ),
+)
 
 
 _MODEL_OPTIONS = (
@@ -91,13 +92,16 @@ _MODEL_OPTIONS = (
 )
 
 
-def _with(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def with_options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
 
-table_options = _with(*_table_options(needs_state=False))
-table_and_model_options = _with(*_table_options(needs_state=True), *_MODEL_OPTIONS)
-rule_options = _with(
+table_options = with_options(*_TABLE_OPTIONS)
+table_and_model_options = with_options(*_TABLE_OPTIONS, *_MODEL_OPTIONS)
+jobs_options = with_options(
+    click.option("--jobs", type=click.IntRange(1), default=2, help="Fits to run at once."),
+)
+rule_options = with_options(
     click.option(
         "--rule",
         type=click.Choice(["mean", "lcb", "thompson", "keep"]),
@@ -119,10 +123,15 @@ def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:
         raise click.UsageError("Two outputs name the same file.")
 
 
-def transitions(frame: pd.DataFrame, **options: Any) -> nq.Transitions:
+def transitions(frame: pd.DataFrame, **given: Any) -> nq.Transitions:
+    """A Parquet file's own roles stand in for the options that are not given."""
     from ._columns import pick
     from ._tables import label_in
 
+    roles = frame.attrs.get("roles", {})
+    options = {name: roles.get(name) if value is None else value for name, value in given.items()}
+    if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
+        raise click.UsageError(f"Missing option {', '.join(missing)}.")
     if options["group"] is not None and isinstance(options["background"], str):
         options["background"] = label_in(
             pick(frame, options["group"]).dropna().unique(), options["background"]
@@ -145,7 +154,7 @@ def data_and_models(
     frame = read_table(table, text=[options["episode"], options["subject"]])
     data = transitions(frame, **options)
     levels = {column.name: column.levels for column in data.schema.columns} | {
-        options["group"]: data.group_labels
+        data.schema.group_column: data.group_labels
     }
     rules = [
         (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))

@@ -132,7 +132,7 @@ class Schema:
 
 @dataclass(frozen=True)
 class Scaler:
-    """States as an approximator's inputs: standardized numbers and centred indicators."""
+    """States as an approximator's inputs: standardized numbers, and centred flags and indicators."""
 
     columns: tuple[StateColumn, ...]
     mean: NDArray[np.float64]
@@ -141,12 +141,12 @@ class Scaler:
     @classmethod
     def learn(cls, columns: tuple[StateColumn, ...], states: NDArray[np.float64]) -> Scaler:
         expanded = _expand(columns, states)
-        is_number = np.concatenate(
-            [[True] if c.levels is None else [False] * len(c.indicated) for c in columns]
-        )
-        spread = np.where(is_number, expanded.std(0), 0.5)
+        low, high = expanded.min(0), expanded.max(0)
+        # A rare flag's standard deviation is tiny, and would make outliers of its rows.
+        is_flag = ((expanded == low) | (expanded == high)).all(0)
+        spread = np.where(is_flag, (high - low) / 2, expanded.std(0))
         # A constant input says nothing about other values, so it is switched off.
-        varies = np.ptp(expanded, axis=0) > 1e-14 * np.abs(expanded).max(0)
+        varies = high - low > 1e-14 * np.maximum(-low, high)
         return cls(columns, expanded.mean(0), varies / np.where(varies, spread, 1))
 
     def __call__(self, states: NDArray[np.float64]) -> NDArray[np.float64]:

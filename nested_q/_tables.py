@@ -16,8 +16,14 @@ from .errors import DataError
 _MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "<NA>"]
 
 
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
 def read_table(path: Path, text: Sequence[Any] = ()) -> pd.DataFrame:
-    """A CSV file, with rows labelled from 0. Columns named in `text` are never read as numbers."""
+    """With rows labelled from 0. Columns named in `text` are never read as numbers."""
+    if is_parquet(path):
+        return pd.read_parquet(path)
     options: dict[str, Any] = {"keep_default_na": False, "encoding": "utf-8-sig", "low_memory": False}
     try:
         # Read without a header, the first line is neither renamed when repeated nor shorter than the second.
@@ -58,6 +64,9 @@ def _as_text(value: Any) -> Any:
 
 def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
     with replacing(path) as stream:
+        if is_parquet(path):
+            pd.concat(parts).to_parquet(stream, index=False)
+            return
         for position, part in enumerate(parts):
             text = {name: part[name].map(_as_text) for name in part.select_dtypes(exclude=["number", "bool"])}
             part.assign(**text).to_csv(stream, header=position == 0, index=False)

@@ -11,11 +11,13 @@ import click
 import nested_q as nq
 
 from ._evaluate_command import evaluate
+from ._mimic_command import mimic
 from ._options import (
     APPROXIMATORS,
     EXISTING_FILE,
     check_outputs,
     data_and_models,
+    jobs_options,
     names,
     rule_options,
     table_and_model_options,
@@ -81,7 +83,7 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
 @click.option("--folds", type=click.IntRange(2), default=5, help="Of the cross-validation.")
 @click.option("--policy-value/--no-policy-value", default=True, help="Also value each policy, by FQE.")
 @click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
-@click.option("--jobs", type=click.IntRange(1), default=2, help="Fits to run at once.")
+@jobs_options
 @click.option("--out", type=Path, metavar="FILE", help="A CSV file to write the table to.")
 @click.option("--report", type=Path, metavar="FILE", help="An HTML page to write.")
 def compare(
@@ -172,4 +174,5 @@ def demo(seed: int, out: Path) -> None:
 
 
 main.add_command(evaluate)
+main.add_command(mimic)
 main.add_command(reproduce)

@@ -20,10 +20,18 @@ def pytest_runtest_setup(item):
         pytest.skip("no CUDA device")
 
 
+def public_data(name):
+    path = Path(os.environ.get("NESTED_Q_DATA", Path(__file__).parents[2] / "shared" / "data")) / name
+    if not path.exists():
+        pytest.skip(f"{name} is absent; set NESTED_Q_DATA to the folder that holds it")
+    return path
+
+
 @pytest.fixture(scope="session")
 def opioid_csv():
-    folder = Path(os.environ.get("NESTED_Q_DATA", Path(__file__).parents[2] / "shared" / "data"))
-    path = folder / "opioid-trial" / "weekly.csv"
-    if not path.exists():
-        pytest.skip("the opioid trial table is absent; set NESTED_Q_DATA to the folder that holds it")
-    return path
+    return public_data("opioid-trial/weekly.csv")
+
+
+@pytest.fixture(scope="session")
+def mimic_demo():
+    return public_data("mimic-iv-demo")

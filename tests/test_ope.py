@@ -307,3 +307,9 @@ def test_the_opioid_table_is_evaluated_over_its_shortest_truncated_episode(opioi
         table = evaluate(data, lambda s, g: pd.DataFrame(usual.to_dict(), range(len(s))), **LINEAR)
     assert "horizon of 18 steps" in str(caught[0].message)
     assert table["value"].notna().sum() == 20
+
+
+def test_a_candidate_that_ignores_the_state_gets_no_share_of_the_estimated_propensities():
+    right = np.repeat([0.5, 0.5, 0.7, 0.3], [50, 50, 70, 30])
+    blind = np.repeat([0.6, 0.4, 0.6, 0.4], [50, 50, 70, 30])
+    assert_allclose(_behavior._mixture(np.array([blind, right])), [0, 1], atol=1e-3)

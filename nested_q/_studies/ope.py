@@ -117,8 +117,7 @@ def true_value(task: str, quick: bool) -> dict[str, float]:
 def estimates(task: Task, data: Transitions, seed: int, **options: Any) -> pd.DataFrame:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", EvaluationWarning)
-        options = {"behavior": task.behavior, "device": "cpu"} | options
-        return evaluate(data, task.policy, gamma=GAMMA, horizon=HORIZON, seed=seed, **options)
+        return evaluate(data, task.policy, task.behavior, GAMMA, HORIZON, seed=seed, device="cpu", **options)
 
 
 def cells(task: str, quick: bool) -> list[tuple[int, float]]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy.optimize import minimize
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
@@ -23,7 +24,6 @@ from ._policies import as_table, ask, in_order
 
 _SMOOTHING = 0.5
 """Rows that each action is given in advance, so that none is estimated to be impossible."""
-_MIXING_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -103,11 +103,19 @@ def _candidates(train: Log, test: Log, seed: int) -> Array:
 
 
 def _mixture(likelihoods: NDArray[np.float64]) -> Array:
-    """The shares of the (candidate, row) likelihoods' most likely mixture, by expectation-maximization."""
-    shares = np.full(len(likelihoods), 1 / len(likelihoods))
-    for _ in range(_MIXING_STEPS):
-        shares *= (likelihoods / (shares @ likelihoods)).mean(1)
-    return shares
+    """The shares of the (candidate, row) likelihoods' most likely mixture.
+
+    Expectation-maximization stalls where candidates are alike, and a wrong one's share biases every weight.
+    """
+
+    def loss(shares: Array) -> tuple[float, Array]:
+        mixed = shares @ likelihoods
+        # The first term makes the best shares add up to 1, with no constraint.
+        return shares.sum() - np.log(mixed).mean(), 1 - (likelihoods / mixed).mean(1)
+
+    n = len(likelihoods)
+    shares = minimize(loss, np.full(n, 1 / n), jac=True, bounds=[(1e-9, 1)] * n, tol=1e-13).x
+    return shares / shares.sum()
 
 
 def estimate(log: Log, seed: int) -> Array:

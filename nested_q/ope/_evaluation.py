@@ -110,7 +110,7 @@ def evaluate(
 
 
 def _check_settings(gamma: Any, level: float, potential: str, potential_share: float | None) -> None:
-    if not (isinstance(gamma, Real) and 0 <= gamma <= 1):
+    if not (isinstance(gamma, Real) and 0 <= float(gamma) <= 1):
         raise ValueError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
     check_level(level)
     require_choice("potential", potential, tuple(_POTENTIALS))
