@@ -20,7 +20,7 @@ lint: .venv/installed-extras
 
 gpu: .venv/installed-extras
 	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python -m benchmarks.devices
+	$(BIN)/python -m benchmarks.speed --only gpu
 
 notebooks: .venv/installed-extras
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
@@ -33,5 +33,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,shap]'
+	$(INSTALL) '.[dask,dev,minari,shap]'
 	touch $@ .venv/installed

@@ -1,7 +1,17 @@
-"""Draws in equal blocks, where each block shares something costly: a factor, a body, some trees."""
+"""Draws in equal blocks, where each block shares something costly: a factor, a body, some trees.
 
+Rows likewise come in spans, so that no temporary is as large as the data.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+_CPU_SPAN, _GPU_SPAN = 2**20, 2**27
+"""Numbers."""
 
 
 def block_size(draws: int, blocks: int) -> int:
@@ -23,3 +33,29 @@ def from_blocks(values: Tensor, draws: int) -> Tensor:
 def per_draw(values: Tensor, draws: int) -> Tensor:
     """One value per block, repeated for each draw of that block."""
     return values.repeat_interleave(block_size(draws, len(values)), dim=0)[:draws]
+
+
+def spans(rows: slice, width: int, device: torch.device) -> list[slice]:
+    """At least one run of rows, each small enough to stay in a CPU's cache or to keep a GPU busy."""
+    size = max(1, (_CPU_SPAN if device.type == "cpu" else _GPU_SPAN) // width)
+    return [slice(at, min(at + size, rows.stop)) for at in range(rows.start, rows.stop, size)] or [rows]
+
+
+def in_spans(function: Callable[[Tensor], Tensor], inputs: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """`function(inputs)`, shaped (..., row, column), without its temporaries for all rows at once."""
+    shape = function(inputs[:1]).shape
+    whole = inputs.new_empty((*shape[:-2], len(inputs), shape[-1]), dtype=dtype)
+    for rows in spans(slice(0, len(inputs)), width, inputs.device):
+        whole[..., rows, :] = function(inputs[rows])
+    return whole
+
+
+def distinct_rows(values: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The first of each distinct row, in order, and each row's place among those.
+
+    Rows are told apart by a weighted sum, since sorting whole rows is far slower.
+    """
+    weights = torch.arange(1, values.shape[1] + 1, dtype=values.dtype, device=values.device).cos()
+    keys = in_spans(lambda rows: (rows * weights).sum(1, True), values, len(weights), values.dtype)
+    _, first, place = np.unique(keys.cpu().numpy().ravel(), return_index=True, return_inverse=True)
+    return np.sort(first), first.argsort().argsort()[place]

@@ -79,7 +79,6 @@ class Trainer:
         rng: np.random.Generator,
     ) -> None:
         self.design, self.networks, self.weights, self.rng = design, networks, weights, rng
-        self.inputs = design.inputs.float()
         self.row_weights = row_weights.float()
 
     def _batch(self, size: int) -> tuple[Tensor, list[slice], Tensor]:
@@ -90,7 +89,7 @@ class Trainer:
         rows = [
             s + self.rng.choice(n, k, replace=False) for s, n, k in zip(starts, totals, taken, strict=True)
         ]
-        device = self.inputs.device
+        device = self.design.inputs.device
         return (
             torch.as_tensor(np.concatenate(rows), device=device),
             [slice(end - count, end) for end, count in zip(ends, taken, strict=True)],
@@ -101,13 +100,14 @@ class Trainer:
 
     def _model(self, targets: Tensor, batch_size: int) -> None:
         rows, groups, multiplicity = self._batch(batch_size)
+        inputs = self.design.inputs[rows].float()
         zero = targets.new_zeros(())
         prior = dist.Normal(zero, zero + 1, validate_args=False)
         output = targets.new_zeros(len(self.row_weights), len(rows), self.design.n_actions)
         for component in self.design.components:
             weights = pyro.sample(f"g_{component}", prior.expand(self.weights[component].shape).to_event(2))
             part = groups[component] if component else slice(None)
-            output[:, part] += self.networks[component](weights, self.inputs[rows[part]])
+            output[:, part] += self.networks[component](weights, inputs[part])
         actions = self.design.actions[rows].expand(len(output), -1)
         output = output.gather(2, actions[:, :, None]).squeeze(2)
         observed, weight = targets[rows], self.row_weights[:, rows] * multiplicity

@@ -8,7 +8,7 @@ precision matrix is a block arrow, and its factor costs time linear in the numbe
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,8 +18,8 @@ from scipy.linalg import helmert
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from ._blocks import from_blocks, per_draw, to_blocks
-from .base import Design
+from ._blocks import from_blocks, per_draw, spans, to_blocks
+from .base import Design, Size
 
 TERMS = ("intercept", "state", "action", "state:action")
 
@@ -40,7 +40,7 @@ def evaluate(features: Tensor, coefficients: Tensor) -> Tensor:
 
     States stay innermost in memory, which vectorizes the maximum over actions.
     """
-    return (coefficients @ features.T).transpose(1, 2)
+    return (coefficients.to(features.dtype) @ features.T).transpose(1, 2)
 
 
 def taken(values: Tensor, actions: Tensor) -> Tensor:
@@ -57,61 +57,95 @@ def location_and_scale(design: Design, targets: Tensor) -> tuple[Tensor, Tensor]
     return centre, torch.maximum(spread, 1e-6 * centre.abs()).clamp_min(1e-100)
 
 
+def memory(size: Size, features: int, blocks: int) -> float:
+    """Of the features of rows and of next states, and of the Gram matrices and their factors."""
+    return (
+        2 * size.rows * features * size.itemsize
+        + 8 * 3 * (1 + blocks) * size.groups * (size.actions * features) ** 2 / 2
+    )
+
+
+def _add(sums: dict[int, Tensor], key: int, term: Tensor) -> None:
+    sums[key] = sums[key] + term if key in sums else term
+
+
+class Cell(NamedTuple):
+    """A span of the rows that share a group and an action."""
+
+    group: int
+    action: int
+    rows: slice
+
+
 class Regression:
-    """Features on a design's rows, and their Gram matrices. `features[c]` covers `design.rows(c)`."""
+    """Features on a design's rows, and their Gram matrices.
 
-    def __init__(self, design: Design, features: Sequence[Tensor]) -> None:
-        self.design = design
-        self.features = features
-        contrasts = helmert(design.n_actions).T
-        self.action_basis = design.tensor(np.c_[np.ones(design.n_actions), contrasts])
-        foreground = range(1, design.n_components)
-        self.shared_gram = torch.stack([self._gram(group, 0, 0) for group in range(design.n_components)])
-        self.cross_gram = [self._gram(group, group, 0) for group in foreground]
-        self.own_gram = [self._gram(group, group, group) for group in foreground]
+    The features are one tensor that all components share, or one for each that covers `design.rows(c)`.
+    Sums over rows are always float64, whatever the precision of the products.
+    """
 
-    def _cells(self, group: int) -> Iterator[slice]:
-        start = self.design.group_rows(group).start
-        for count in self.design.counts[group].tolist():
-            yield slice(start, start + count)
-            start += count
+    def __init__(self, design: Design, features: Tensor | Sequence[Tensor]) -> None:
+        self.design, self._are_alike = design, isinstance(features, Tensor)
+        groups = range(design.n_components)
+        self.features = [features[design.rows(c) if self._are_alike else c] for c in groups]
+        self._offsets = [design.rows(component).start for component in groups]
+        ends, width = design.counts.cumsum().tolist(), max(design.n_draws, self.features[-1].shape[1])
+        self.cells = [
+            Cell(*divmod(cell, design.n_actions), rows)
+            for cell, (start, end) in enumerate(zip([0, *ends], ends, strict=False))
+            for rows in spans(slice(start, end), width, design.inputs.device)
+        ]
+        self._weights = design.weights.to(design.precision)
+        self.action_basis = design.tensor(np.c_[np.ones(design.n_actions), helmert(design.n_actions).T])
+        self.shared_gram = torch.stack([self._gram(group, 0, 0) for group in groups])
+        self.cross_gram = self.own_gram = list(self.shared_gram[1:])
+        if not self._are_alike:
+            self.cross_gram = [self._gram(group, group, 0) for group in groups[1:]]
+            self.own_gram = [self._gram(group, group, group) for group in groups[1:]]
 
-    def _cell_features(self, component: int, cell: slice) -> Tensor:
-        offset = self.design.rows(component).start
-        return self.features[component][cell.start - offset : cell.stop - offset]
+    def _at(self, component: int, cell: Cell) -> Tensor:
+        offset = self._offsets[component]
+        return self.features[component][cell.rows.start - offset : cell.rows.stop - offset]
 
     def _gram(self, group: int, left: int, right: int) -> Tensor:
-        by_action = torch.stack(
-            [
-                (self._cell_features(left, cell).T * self.design.weights[cell])
-                @ self._cell_features(right, cell)
-                for cell in self._cells(group)
-            ]
-        )
+        by_action: dict[int, Tensor] = {}
+        for cell in self.cells:
+            if cell.group == group:
+                weighted = self._at(left, cell).T * self.design.weights[cell.rows]
+                _add(by_action, cell.action, weighted @ self._at(right, cell).double())
         pairs = self.action_basis[:, :, None] * self.action_basis[:, None, :]
-        return torch.einsum("aij,apq->ipjq", pairs, by_action).flatten(2).flatten(0, 1)
-
-    def _score(self, weighted: Tensor, group: int, component: int) -> Tensor:
-        by_action = [weighted[:, cell] @ self._cell_features(component, cell) for cell in self._cells(group)]
-        return (self.action_basis.T @ torch.stack(by_action, dim=1)).flatten(1)
-
-    def scores(self, targets: Tensor) -> Scores:
-        """Features times (draw, row) targets."""
-        weighted = targets * self.design.weights
-        groups = range(self.design.n_components)
-        return Scores(
-            shared=torch.stack([self._score(weighted, group, 0) for group in groups], dim=1),
-            own=[self._score(weighted, group, group) for group in groups[1:]],
+        return (
+            torch.einsum("aij,apq->ipjq", pairs, torch.stack([*by_action.values()])).flatten(2).flatten(0, 1)
         )
+
+    def scores(self, targets: Callable[[Cell], Tensor]) -> Scores:
+        """Features times each cell's (draw, row) targets, in the targets' precision."""
+        groups = range(self.design.n_components)
+        sums: dict[tuple[int, int], dict[int, Tensor]] = {}
+        for cell in self.cells:
+            values = targets(cell)
+            weights = self.design.weights if values.dtype == torch.float64 else self._weights
+            weighted = values * weights[cell.rows]
+            for component in {0} if self._are_alike else {0, cell.group}:
+                product = weighted @ self._at(component, cell).to(weighted.dtype)
+                _add(sums.setdefault((cell.group, component), {}), cell.action, product.double())
+        found = {
+            key: (self.action_basis.T @ torch.stack([*by_action.values()], dim=1)).flatten(1)
+            for key, by_action in sums.items()
+        }
+        return Scores(
+            shared=torch.stack([found[group, 0] for group in groups], dim=1),
+            own=[found[group, 0 if self._are_alike else group] for group in groups[1:]],
+        )
+
+    def fitted_at(self, coefficients: Sequence[Tensor], cell: Cell) -> Tensor:
+        """(draw, row) values at one cell."""
+        precision = self.design.precision
+        parts = (coefficients[c][:, cell.action].to(precision) @ self._at(c, cell).T for c in {0, cell.group})
+        return sum(parts, next(parts))
 
     def fitted(self, coefficients: Sequence[Tensor]) -> Tensor:
-        """(draw, row) values at the design's own rows."""
-        cells = []
-        for group in range(self.design.n_components):
-            for action, cell in enumerate(self._cells(group)):
-                parts = (coefficients[c][:, action] @ self._cell_features(c, cell).T for c in {0, group})
-                cells.append(sum(parts, next(parts)))
-        return torch.cat(cells, dim=1)
+        return torch.cat([self.fitted_at(coefficients, cell) for cell in self.cells], dim=1)
 
     def coefficient_scales(self, prior: Tensor, component: int) -> Tensor:
         """(block, component, term) scales, spread over one component's coefficients."""
@@ -127,6 +161,9 @@ class Scores:
     """(draw, group, coefficient)"""
     own: list[Tensor]
     """(draw, coefficient) for each foreground group"""
+
+    def __add__(self, other: Scores) -> Scores:
+        return Scores(self.shared + other.shared, [a + b for a, b in zip(self.own, other.own, strict=True)])
 
 
 def _cholesky_plus_identity(matrix: Tensor) -> Tensor:
@@ -191,7 +228,7 @@ class Evidence:
     def __init__(self, regression: Regression, targets: Tensor) -> None:
         design = regression.design
         self.regression = regression
-        self.scores = regression.scores(targets[None])
+        self.scores = regression.scores(lambda cell: targets[None, cell.rows])
         groups = [design.group_rows(group) for group in range(design.n_components)]
         self.squares = torch.stack([design.weights[rows] @ targets[rows] ** 2 for rows in groups])
         self.sizes = design.tensor(design.counts.sum(1))
@@ -219,7 +256,7 @@ class DrawSolver:
         targets: Tensor,
         rng: np.random.Generator,
         robust: bool,
-        remainder: Tensor | float = 0.0,
+        remainder: Tensor | None = None,
     ) -> None:
         design = regression.design
         self.regression = regression
@@ -229,23 +266,36 @@ class DrawSolver:
             to_blocks(design.tensor(rng.standard_normal((design.n_draws, spread.shape[1]))), len(spread)).mT
             for spread in self.factor.spread
         ]
-        group_of_row = np.repeat(np.arange(design.n_components), design.counts.sum(1))
-        noise_sd = per_draw(scales.noise, design.n_draws)[
-            :, torch.as_tensor(group_of_row, device=targets.device)
-        ]
-        noise = design.tensor(rng.standard_normal(noise_sd.shape)) * noise_sd
-        self.shift = noise / design.weights.clamp_min(1e-12).sqrt() - remainder - self.centre
-        if robust:
+        noise_sd, precision = per_draw(scales.noise, design.n_draws).to(design.precision), design.precision
+
+        def less_remainder(values: Tensor, cell: Cell) -> Tensor:
+            return values if remainder is None else values - remainder[:, cell.rows]
+
+        def gaussian(cell: Cell) -> Tensor:
+            spread = design.weights[cell.rows].clamp_min(1e-12).rsqrt().to(precision)
+            standard = rng.standard_normal((design.n_draws, len(spread)), np.float32)
+            noise = torch.as_tensor(standard, device=spread.device) * spread
+            return less_remainder(noise.mul_(noise_sd[:, cell.group, None]), cell)
+
+        def resampled(cell: Cell) -> Tensor:
             # Residuals about the mean fit are too small where leverage is high. Residuals about a
             # posterior draw have the right size; a neighbour's keeps them apart from this draw's prior.
-            residuals = targets - regression.fitted(self.solve(targets[None])) - remainder
-            noise = design.perturbation * residuals.roll(1, 0) + design.twicing[:, None] * residuals.mean(0)
-            self.shift = noise - remainder - self.centre
+            residuals = targets[cell.rows].to(precision) - regression.fitted_at(drawn, cell)
+            residuals = less_remainder(residuals, cell)
+            noise = design.perturbation(cell.rows).mul_(residuals.roll(1, 0))
+            return less_remainder(noise.addr_(design.twicing.to(precision), residuals.mean(0)), cell)
+
+        # Scores are linear in the targets, so the noise need not be kept row by row.
+        self.noise = regression.scores(gaussian)
+        if robust:
+            drawn = self.solve(targets[None])
+            self.noise = regression.scores(resampled)
 
     def solve(self, targets: Tensor) -> list[Tensor]:
         """Per component, (draw, action, feature) coefficients for (draw, row) targets."""
         design = self.regression.design
-        right = self.factor.right_side(self.regression.scores(targets + self.shift))
+        scores = self.regression.scores(lambda cell: targets[:, cell.rows] - self.centre)
+        right = self.factor.right_side(scores + self.noise)
         solved = self.factor.solve(
             [side + prior for side, prior in zip(right, self.prior_draws, strict=True)]
         )

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
-import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
 from pyro.infer import MCMC, NUTS
 from scipy.interpolate import PchipInterpolator
 from scipy.optimize import minimize
@@ -48,7 +47,7 @@ class ScaleModel:
     interactions: bool = True
     exchangeable: bool = False
 
-    @property
+    @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
         foreground = self.design.n_components - 1
         distinct = min(foreground, 1) if self.exchangeable else foreground
@@ -81,28 +80,21 @@ class ScaleModel:
             noise = torch.cat([noise, noise * sites.get("noise_ratio", noise.new_ones(foreground))], dim=1)
         return Scales(prior * self.design.tensor([1, 1, 1, self.interactions]), noise + NOISE_FLOOR)
 
-    def model(self, likelihood: Likelihood) -> None:
+    @cached_property
+    def _priors(self) -> dict[str, dist.TorchDistribution]:
         tensor = self.design.tensor
-        priors = {
-            "noise": dist.HalfNormal(tensor(1.0)),
-            "noise_ratio": dist.LogNormal(tensor(0.0), tensor(0.5)),
-            "shared": dist.HalfNormal(tensor(SHARED_PRIOR)),
-            "group": dist.HalfNormal(tensor(GROUP_PRIOR)),
+        return {
+            "noise": dist.HalfNormal(tensor(1.0), validate_args=False),
+            "noise_ratio": dist.LogNormal(tensor(0.0), tensor(0.5), validate_args=False),
+            "shared": dist.HalfNormal(tensor(SHARED_PRIOR), validate_args=False),
+            "group": dist.HalfNormal(tensor(GROUP_PRIOR), validate_args=False),
         }
-        sites = {
-            name: pyro.sample(name, priors[name].expand(shape).to_event(len(shape)))
-            for name, shape in self._shapes.items()
-        }
-        pyro.factor("targets", likelihood(self._assemble(sites)))
 
     def log_density(self, points: Tensor, likelihood: Likelihood) -> Tensor:
-        """Of one point, or of each of (block, scale) points."""
-        conditioned = poutine.condition(self.model, data=self._sites(torch.atleast_2d(points)))
-        trace = poutine.trace(conditioned).get_trace(likelihood)
-        trace.compute_log_prob()
-        sites = [site["log_prob"] for site in trace.nodes.values() if site["type"] == "sample"]
-        jacobian = points.sum(-1)
-        return torch.stack(sites).sum(0).view_as(jacobian) + jacobian
+        """Of one point, or of each of (block, scale) points. A trace would cost more than the sum itself."""
+        sites, jacobian = self._sites(torch.atleast_2d(points)), points.sum(-1)
+        prior = torch.cat([self._priors[name].log_prob(value).flatten(1) for name, value in sites.items()], 1)
+        return (prior.sum(1) + likelihood(self._assemble(sites))).view_as(jacobian) + jacobian
 
     def scales(self, points: Tensor, unit: Tensor) -> Scales:
         """One block for each of the (block, scale) points, in the targets' own unit."""

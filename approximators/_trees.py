@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 
@@ -22,6 +24,8 @@ class Trees:
     """The left child. A leaf is its own, and its threshold is infinite."""
     levels: list[int]
     """Where each depth starts, and where the last one ends."""
+    grown: Sequence[tuple[Any, NDArray[np.int32]]] = ()
+    """During a fit, scikit-learn's own trees, which are quicker on a CPU, with their nodes' numbers here."""
 
     @classmethod
     def freeze(cls, fitted: Sequence[DecisionTreeRegressor], device: torch.device) -> Trees:
@@ -42,16 +46,23 @@ class Trees:
             renumbered[np.where(splits, children[:, 0], np.arange(len(order)))],
         )
         feature, threshold, left = (torch.as_tensor(column[order], device=device) for column in columns)
-        return cls(feature, threshold, left, [0, *np.cumsum([len(depth) for depth in depths]).tolist()])
+        levels = [0, *np.cumsum([len(depth) for depth in depths]).tolist()]
+        grown = list(zip(trees, np.split(renumbered.astype(np.int32), roots[1:]), strict=True))
+        return cls(feature, threshold, left, levels, grown)
 
     def leaves(self, inputs: Tensor) -> Tensor:
-        """(state, tree) node numbers."""
+        """(tree, state) node numbers, in int32."""
+        inputs = inputs.float()  # As the trees were grown.
+        if self.grown and inputs.device.type == "cpu":
+            rows = inputs.contiguous().cpu().numpy()
+            found = np.stack([numbers[tree.apply(rows)] for tree, numbers in self.grown])
+            return torch.as_tensor(found, device=inputs.device)
         nodes = torch.arange(self.levels[1], device=inputs.device).expand(len(inputs), -1)
         for _ in self.levels[2:]:
             nodes = self.left.take(nodes) + (
                 inputs.gather(1, self.feature.take(nodes)) > self.threshold.take(nodes)
             )
-        return nodes
+        return nodes.T.int()
 
 
 class Hierarchy:

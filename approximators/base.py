@@ -31,9 +31,9 @@ class Design:
     weights: Tensor
     """(row,) how much each row counts; 1 for a logged row."""
     clusters: NDArray[np.int64]
-    """(row,) rows with the same id are dependent, and are resampled together."""
-    perturbation: Tensor
-    """(draw, row) centred unit noise, equal within a cluster and held for the whole fit."""
+    """(row,) codes. The rows of a cluster are dependent, and are resampled together."""
+    noise: Tensor
+    """(draw, cluster) centred unit noise, held for the whole fit."""
     twicing: Tensor
     """(draw,) the multiple of the mean fit's residuals that each draw adds to its targets.
 
@@ -43,10 +43,17 @@ class Design:
     """False when the targets are what a frozen shared function left over: then g_0 = 0."""
     bounds: tuple[float, float] | None = None
     """The range that the targets are known to lie in."""
+    precision: torch.dtype = torch.float64
+    """Of the targets of `refit` and the inputs of `bind`."""
+
+    def perturbation(self, rows: slice = slice(None)) -> Tensor:
+        """(draw, row) the noise of each row's cluster."""
+        clusters = torch.as_tensor(self.clusters[rows], device=self.noise.device)
+        return self.noise.index_select(1, clusters).to(self.precision)
 
     @property
     def n_draws(self) -> int:
-        return self.perturbation.shape[0]
+        return self.noise.shape[0]
 
     @property
     def n_components(self) -> int:
@@ -91,7 +98,7 @@ class Design:
             counts=kept.reshape(self.counts.shape),
             weights=self.weights[index],
             clusters=self.clusters[rows],
-            perturbation=self.perturbation[:, index],
+            precision=torch.float64,
         )
         return smaller, index
 
@@ -101,6 +108,16 @@ class Parameter(NamedTuple):
 
     draws: NDArray[np.float64]
     axes: Mapping[str, Sequence[object]]
+
+
+class Size(NamedTuple):
+    rows: int
+    inputs: int
+    actions: int
+    groups: int
+    draws: int
+    itemsize: int
+    """The bytes of a number in the fit's precision."""
 
 
 class Approximator(BaseEstimator, ABC):
@@ -116,6 +133,14 @@ class Approximator(BaseEstimator, ABC):
     """How many times the loop calls `tune`, at most."""
     method: ClassVar[str] = "posterior draws"
     """How the draws are made; printed beside every interval."""
+    takes_float32: ClassVar[bool] = False
+    """Whether a large fit may set `Design.precision` to float32."""
+    memory_settings: ClassVar[tuple[str, ...]] = ()
+    """Those to lower if a fit is too large."""
+
+    def memory(self, size: Size) -> float:
+        """The fewest bytes that a fit holds, by which one that is too large is refused before it starts."""
+        return 0
 
     @abstractmethod
     def prepare(self, design: Design, rng: np.random.Generator) -> None:

@@ -66,7 +66,7 @@ def _sample(
         counts=counts,
         weights=torch.tensor(np.ones(len(rows)), device=device),
         clusters=rows,
-        perturbation=torch.tensor(rng.standard_normal((_DRAWS, len(rows))), device=device),
+        noise=torch.tensor(rng.standard_normal((_DRAWS, len(rows))), device=device),
         twicing=torch.tensor(rng.uniform(0, 2, _DRAWS), device=device),
         shared=shared,
     )

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import sklearn
 import torch
+from scipy.sparse import csr_array
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot
 
-from ._blocks import from_blocks, to_blocks
+from ._blocks import block_size, from_blocks, in_spans, spans, to_blocks
 from ._regression import location_and_scale
 from ._trees import Hierarchy, Trees
-from .base import Approximator, Design, require_counts
+from .base import Approximator, Design, Size, require_counts
 
 _BLOCKS = 4
 _SHRINKAGES = 2.0 ** np.arange(-2, 18, 1.5)
@@ -24,12 +26,14 @@ _UNDERSMOOTHING = 0.5
 _COST_OF_DIFFERING = 2.0
 """Held-out nats that a group's own forest must gain to be kept in half of the blocks."""
 _SETTLING_SWEEPS = 3
+_EARLY_THINNING = 4
+"""Forests that will be grown again only steer the targets, and need far fewer trees."""
 _TERMS = ("state", "action")
 
 
 def _by_block(nodes: Tensor) -> Tensor:
-    """(state, tree) as one bag of trees for each block and state."""
-    return nodes.unflatten(1, (_BLOCKS, -1)).transpose(0, 1).flatten(0, 1).contiguous()
+    """(tree, state) as (block, state, tree in block)."""
+    return nodes.unflatten(0, (_BLOCKS, -1)).mT.contiguous()
 
 
 class _Term:
@@ -39,7 +43,7 @@ class _Term:
     (its sum + shrinkage × its parent's value) / (its weight + shrinkage), and a root's parent is 0.
     """
 
-    def __init__(self, design: Design, component: int, by_action: bool) -> None:
+    def __init__(self, design: Design, component: int, by_action: bool, bootstrap: Tensor) -> None:
         self.rows = design.rows(component)
         self.inputs = design.inputs[self.rows]
         self.weights = design.weights[self.rows].float()
@@ -47,38 +51,46 @@ class _Term:
         self.arms = design.actions[self.rows] * by_action
         self.is_shared, self.holds_level = component == 0, not by_action
         _, self.clusters = np.unique(design.clusters[self.rows], return_inverse=True)
-        # The normal perturbation, mapped to the exponential weights of the Bayesian bootstrap.
-        bootstrap = -torch.special.log_ndtr(-design.perturbation[:, self.rows]).float()
-        self.bootstrap = to_blocks(bootstrap * self.weights, _BLOCKS).mT.contiguous()
-        self.fitted = torch.zeros_like(self.bootstrap)
-        # Twicing enters the sums unweighted; bootstrapped, its residuals would count as noise twice.
+        self.bootstrap = bootstrap[:, self.rows]
+        self.fitted: Tensor | None = None
         self.extra: Tensor | float = 0.0
+        """Twicing enters the sums unweighted; bootstrapped, its residuals would count as noise twice."""
+
+    def _fit_tree(
+        self, rows: Tensor, outputs: Tensor, forest: RandomForest, seed: int
+    ) -> DecisionTreeRegressor:
+        tree = DecisionTreeRegressor(
+            min_samples_leaf=forest.min_samples_leaf * self.n_arms,
+            max_features=forest.max_features,
+            random_state=seed,
+        )
+        sample = self.inputs[rows].float(), outputs[rows].double(), self.weights[rows].double()
+        with sklearn.config_context(skip_parameter_validation=True):
+            return tree.fit(*(values.cpu().numpy() for values in sample), check_input=False)
 
     def grow(self, targets: Tensor, forest: RandomForest, final: bool, rng: np.random.Generator) -> None:
         """Choose splits on half of the clusters, and leave the other rows to fill the leaves."""
-        arms = one_hot(self.arms, self.n_arms).float()
-        outputs = (targets[:, None] * arms / arms.mean(0).clamp_min(1e-9).sqrt()).double().cpu().numpy()
-        inputs, weights = self.inputs.float().cpu().numpy(), self.weights.double().cpu().numpy()
-        n_trees, n_clusters = _BLOCKS * forest.trees_per_draw, self.clusters.max() + 1
-        share = min(0.5, forest.max_samples / len(inputs))
-        splitting = np.stack([rng.permutation(n_clusters) < int(share * n_clusters) for _ in range(n_trees)])
+        arms, device = one_hot(self.arms, self.n_arms).float(), targets.device
+        outputs = targets[:, None] * arms / arms.mean(0).clamp_min(1e-9).sqrt()
+        per_block = forest.trees_per_draw if final else max(2, forest.trees_per_draw // _EARLY_THINNING)
+        n_clusters, share = self.clusters.max() + 1, min(0.5, forest.max_samples / len(targets))
+        splitting = np.zeros((_BLOCKS * per_block, n_clusters), dtype=bool)
+        for chosen in splitting:
+            chosen[rng.choice(n_clusters, int(share * n_clusters), replace=False)] = True
         splitting = splitting[:, self.clusters]
-        random_state = np.random.RandomState(rng.integers(2**32))
-        fitted = []
-        with sklearn.config_context(skip_parameter_validation=True):
-            for chosen in splitting:
-                rows = np.flatnonzero(chosen) if chosen.any() else np.array([0])
-                tree = DecisionTreeRegressor(
-                    min_samples_leaf=forest.min_samples_leaf * self.n_arms,
-                    max_features=forest.max_features,
-                    random_state=random_state,
-                )
-                fitted.append(tree.fit(inputs[rows], outputs[rows], weights[rows], check_input=False))
-        self.trees = Trees.freeze(fitted, targets.device)
+
+        def fit(chosen: np.ndarray, seed: int) -> DecisionTreeRegressor:
+            rows = torch.as_tensor(np.flatnonzero(chosen) if chosen.any() else [0], device=device)
+            return self._fit_tree(rows, outputs, forest, seed)
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            fitted = list(pool.map(fit, splitting, rng.integers(2**32, size=len(splitting)).tolist()))
+        self.trees = Trees.freeze(fitted, device)
         self.hierarchy = Hierarchy(self.trees)
-        self._index(torch.as_tensor(splitting.T, device=targets.device))
-        shrinkage, free_level = self._choose_shrinkage(targets, final, rng)
-        block = self.hierarchy.tree_of_node(targets.device) // forest.trees_per_draw
+        splits = _by_block(torch.as_tensor(splitting, device=device))
+        self._index(splits)
+        shrinkage, free_level = self._choose_shrinkage(targets, splits, final, rng)
+        block = self.block = self.hierarchy.tree_of_node(device) // per_block
         self.shrinkage = shrinkage[block, None, None]
         self.shrinkage[self.hierarchy.roots][free_level[block[self.hierarchy.roots]]] = _NO_SHRINKAGE
         weight = self._sums(self.bootstrap)
@@ -86,21 +98,32 @@ class _Term:
         self.inherited = 1 / (1 + weight / self.shrinkage)
 
     def _index(self, splitting: Tensor) -> None:
-        self.splitting = splitting
-        self.cells = self.trees.leaves(self.inputs) * self.n_arms + self.arms[:, None]
-        self.bags = _by_block(self.cells)
-        row, tree = (~splitting).nonzero().unbind(1)
-        cell, order = self.cells[row, tree].sort(stable=True)
-        self.members = (tree // (splitting.shape[1] // _BLOCKS) * len(splitting) + row)[order]
-        every_cell = torch.arange(self.hierarchy.n_nodes * self.n_arms, device=cell.device)
-        self.offsets = torch.searchsorted(cell, every_cell)
+        """`bags` lists each row's cells, and `members` each cell's rows, but none that chose splits."""
+        leaves = in_spans(
+            lambda inputs: _by_block(self.trees.leaves(inputs)),
+            self.inputs,
+            self.inputs.shape[1],
+            torch.int32,
+        )
+        self.bags = leaves.mul_(self.n_arms).add_(self.arms[:, None].int())
+        size = self.bags.numel()
+        starts = np.arange(0, size + 1, self.bags.shape[2], dtype=np.int32 if size < 2**31 else np.int64)
+        by_row = csr_array(
+            ((~splitting).flatten().cpu().numpy(), self.bags.flatten().cpu().numpy(), starts),
+            shape=(len(starts) - 1, self.hierarchy.n_nodes * self.n_arms),
+        )
+        by_cell = by_row.tocsc()
+        by_cell.eliminate_zeros()
+        self.members, self.offsets = (
+            torch.as_tensor(index, device=leaves.device) for index in (by_cell.indices, by_cell.indptr[:-1])
+        )
 
     def _sums(self, values: Tensor) -> Tensor:
         """(node, arm, draw in block) sums over the rows that fill each tree."""
         sums = embedding_bag(self.members, values.flatten(0, 1), self.offsets, mode="sum")
         return self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
 
-    def _held_out_losses(self, targets: Tensor) -> Tensor:
+    def _held_out_losses(self, targets: Tensor, splitting: Tensor) -> Tensor:
         """(row, shrinkage) squared errors of the trees whose leaves the row did not fill."""
         moments = torch.stack([self.weights * targets, self.weights], dim=1)
         sums, sizes = self._sums(moments.repeat(_BLOCKS, 1, 1)).split(1, dim=2)
@@ -108,20 +131,24 @@ class _Term:
         if self.is_shared and self.holds_level:
             shrinkage[self.hierarchy.roots] = _NO_SHRINKAGE
         values = self.hierarchy.pass_down(sums / (sizes + shrinkage), shrinkage / (sizes + shrinkage))
-        votes = self.splitting.float()
-        share = votes / votes.sum(1, keepdim=True).clamp_min(1)
-        held_out = embedding_bag(self.cells, values.flatten(0, 1), mode="sum", per_sample_weights=share)
+        votes = (
+            embedding_bag(bags, values.flatten(0, 1), mode="sum", per_sample_weights=splits.float())
+            for bags, splits in zip(self.bags, splitting, strict=True)
+        )
+        held_out = sum(votes, next(votes)) / sum(
+            splits.sum(1, keepdim=True) for splits in splitting
+        ).clamp_min(1)
         return (self.weights[:, None] * (targets[:, None] - held_out).square()).double()
 
     def _choose_shrinkage(
-        self, targets: Tensor, final: bool, rng: np.random.Generator
+        self, targets: Tensor, splitting: Tensor, final: bool, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         """For each block, the best on its own bootstrap of held-out rows, and whether its roots go free.
 
         A group's forest that gains little is switched off in most blocks. The others then keep
         the group's level free: a difference too small to detect can still add up over many refits.
         """
-        losses = self._held_out_losses(targets)
+        losses = self._held_out_losses(targets, splitting)
         bootstrap = losses.new_tensor(
             rng.exponential(size=(_BLOCKS, self.clusters.max() + 1))[:, self.clusters]
         )
@@ -135,14 +162,22 @@ class _Term:
         shrinkage[:merged] = torch.inf
         return shrinkage, shrinkage.isfinite() & (self.holds_level and alike > 0.5)
 
-    def fill(self, targets: Tensor) -> None:
-        own = self._sums((targets * self.bootstrap).add_(self.extra)).mul_(self.inverse_weight)
+    def twice(self, twicing: Tensor, residuals: Tensor) -> None:
+        """From each (block, draw in block) multiple of the (row,) residuals."""
+        sums = self._sums((residuals * self.weights)[:, None].repeat(_BLOCKS, 1, 1))
+        self.extra = sums * twicing[self.block, None]
+
+    def fill(self, targets: Tensor) -> Tensor:
+        own = self._sums(targets * self.bootstrap).add_(self.extra).mul_(self.inverse_weight)
         self.values = self.hierarchy.pass_down(own, self.inherited)
-        self.fitted = _average(self.bags, self.values.flatten(0, 1)).view_as(targets)
+        self.fitted = _average(self.bags, self.values.flatten(0, 1))
+        return self.fitted
 
 
 def _average(bags: Tensor, values: Tensor) -> Tensor:
-    return embedding_bag(bags, values, mode="sum").div_(bags.shape[1])
+    """Of each (block, state) bag of trees."""
+    sums = embedding_bag(bags.flatten(0, 1), values, mode="sum")
+    return sums.div_(bags.shape[2]).unflatten(0, bags.shape[:2])
 
 
 class RandomForest(Approximator):
@@ -161,6 +196,8 @@ class RandomForest(Approximator):
     """
 
     method = "Bayesian bootstrap over subsets of trees"
+    takes_float32 = True
+    memory_settings = ("trees_per_draw",)
 
     def __init__(
         self,
@@ -175,6 +212,10 @@ class RandomForest(Approximator):
         self.max_features = max_features
         self.max_samples = max_samples
 
+    def memory(self, size: Size) -> float:
+        require_counts(trees_per_draw=self.trees_per_draw)
+        return 4 * size.rows * (5 * size.draws + 5 * _BLOCKS * self.trees_per_draw)
+
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         require_counts(
             trees_per_draw=self.trees_per_draw,
@@ -184,8 +225,12 @@ class RandomForest(Approximator):
         if not isinstance(self.max_features, float) or not 0 < self.max_features <= 1:
             raise ValueError(f"max_features must be a float in (0, 1], not {self.max_features!r}.")
         self._design, self._rng = design, rng
+        # The normal noise, mapped to the exponential weights of the Bayesian bootstrap.
+        by_cluster = to_blocks(-torch.special.log_ndtr(-design.noise).float(), _BLOCKS).mT.contiguous()
+        clusters = torch.as_tensor(design.clusters, device=by_cluster.device)
+        bootstrap = by_cluster.index_select(1, clusters).mul_(design.weights[:, None].float())
         self._terms = {
-            f"{name}_{component}": _Term(design, component, name == "action")
+            f"{name}_{component}": _Term(design, component, name == "action", bootstrap)
             for name in _TERMS
             for component in design.components
         }
@@ -193,39 +238,40 @@ class RandomForest(Approximator):
         self._state = {"draws": torch.tensor(design.n_draws, device=design.inputs.device)}
         self._n_draws = design.n_draws
 
-    def _residuals(self, targets: Tensor) -> Tensor:
-        standard = ((targets - self._state["centre"]) / self._state["unit"]).float()
-        residuals = to_blocks(standard, _BLOCKS).mT.contiguous()
+    def _sweep(self, targets: Tensor, regrow: bool = False, final: bool = False) -> Tensor:
+        """Refit each forest to what the others leave of the (..., row) targets. Gives the residuals."""
+        rows, size = targets.shape[-1], block_size(self._n_draws, _BLOCKS)
+        residuals = targets.new_empty((_BLOCKS, rows, size), dtype=torch.float32)
+        for span in spans(slice(0, rows), self._n_draws, targets.device):
+            standard = (targets[..., span] - self._state["centre"]).div_(self._state["unit"])
+            residuals[:, span] = to_blocks(standard.expand(self._n_draws, -1), _BLOCKS).mT
         for term in self._terms.values():
-            residuals[:, term.rows] -= term.fitted
-        return residuals
-
-    def _sweep(self, targets: Tensor, regrow: bool = False, final: bool = False) -> None:
-        residuals = self._residuals(targets)
+            if term.fitted is not None:
+                residuals[:, term.rows].sub_(term.fitted)
         for name, term in self._terms.items():
-            partial = residuals[:, term.rows] + term.fitted
+            partial = residuals[:, term.rows]
+            if term.fitted is not None:
+                partial.add_(term.fitted)
+                term.fitted = None
             if regrow:
                 term.grow(partial.mean((0, 2)), self, final, self._rng)
                 self._trees[name] = term.trees
-            term.fill(partial)
-            residuals[:, term.rows] = partial - term.fitted
+            partial.sub_(term.fill(partial))
             self._state[f"{name}_values"] = term.values
+        return residuals
 
     def tune(self, targets: Tensor, final: bool) -> None:
         self._state["centre"], self._state["unit"] = location_and_scale(self._design, targets)
         for term in self._terms.values():
             term.extra = 0.0
-        for_all_draws = targets.expand(self._n_draws, -1)
         # New splits should chase what the other forests cannot explain, not how far the targets moved.
         for _ in range(_SETTLING_SWEEPS if self._trees else 0):
-            self._sweep(for_all_draws)
-        self._sweep(for_all_draws, regrow=True, final=final)
+            self._sweep(targets)
+        self._sweep(targets, regrow=True, final=final)
         for _ in range(_SETTLING_SWEEPS):
-            self._sweep(for_all_draws)
-        residuals = self._residuals(for_all_draws).mean((0, 2)) * self._design.weights.float()
-        twicing = to_blocks(self._design.twicing.float(), _BLOCKS)[:, None] * residuals[:, None]
+            residuals = self._sweep(targets).mean((0, 2))
         for term in self._terms.values():
-            term.extra = twicing[:, term.rows]
+            term.twice(to_blocks(self._design.twicing.float(), _BLOCKS), residuals[term.rows])
 
     def refit(self, targets: Tensor) -> None:
         self._sweep(targets)
@@ -237,7 +283,7 @@ class RandomForest(Approximator):
         def predict() -> Tensor:
             values = [self._state[f"{name}_values"] for name in names]
             by_state, by_action = (
-                _average(bag, value.flatten(1)).view(_BLOCKS, len(inputs), *value.shape[1:])
+                _average(bag, value.flatten(1)).unflatten(2, value.shape[1:])
                 for bag, value in zip(bags, values, strict=True)
             )
             total = by_action.add_(by_state).permute(0, 3, 2, 1)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from ._blocks import per_draw
+from . import _regression
+from ._blocks import distinct_rows, in_spans, per_draw
 from ._regression import (
     TERMS,
     DrawSolver,
@@ -20,16 +21,16 @@ from ._regression import (
     Scales,
     evaluate,
     location_and_scale,
-    taken,
     with_intercept,
 )
 from ._scales import BLOCKS, ScaleModel
-from .base import Approximator, Design, require_choice, require_counts
+from .base import Approximator, Design, Size, require_choice, require_counts
 
 _SMOOTHNESS = {"matern32": 1.5, "matern52": 2.5, "rbf": math.inf}
 _SEARCH_ROWS = 2048
 _CANDIDATES = 1024
 _FREQUENCIES = 128
+_WIDTH = 2 * _FREQUENCIES
 _JITTER = 1e-9
 _RANK_TOLERANCE = 1e-6
 """Mean prior variance, as a share of the whole, that the inducing points may leave out."""
@@ -59,11 +60,18 @@ class GaussianProcess(Approximator):
     """
 
     method = "Gaussian process posterior"
+    takes_float32 = True
+    memory_settings = ("inducing_points",)
 
     def __init__(self, kernel: str = "matern52", *, inducing_points: int = 128, robust: bool = True) -> None:
         self.kernel = kernel
         self.inducing_points = inducing_points
         self.robust = robust
+
+    def memory(self, size: Size) -> float:
+        require_counts(inducing_points=self.inducing_points)
+        remainder = size.rows * size.draws * size.actions * size.itemsize
+        return remainder + _regression.memory(size, 1 + min(self.inducing_points, size.rows), 1)
 
     def _make_kernel(self, lengthscale: Tensor) -> None:
         positive = gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
@@ -98,9 +106,8 @@ class GaussianProcess(Approximator):
     def resume(self, design: Design, rng: np.random.Generator) -> None:
         self._design, self._rng = design, rng
         self._search, self._search_rows = design.subsample(_SEARCH_ROWS, rng)
-        distinct = design.inputs.unique(dim=0)
-        order = rng.permutation(len(distinct))[: max(_CANDIDATES, self.inducing_points)]
-        self._candidates = distinct[torch.as_tensor(order, device=distinct.device)]
+        chosen = rng.permutation(distinct_rows(design.inputs)[0])[: max(_CANDIDATES, self.inducing_points)]
+        self._candidates = design.inputs[torch.as_tensor(chosen, device=design.inputs.device)]
 
     def _choose_inducing_points(self) -> None:
         points = self._candidates
@@ -118,7 +125,9 @@ class GaussianProcess(Approximator):
     def _root(self) -> Tensor:
         points = self._state["inducing"]
         # GPyTorch's distances are differences of squares, whose rounding grows as a lengthscale shrinks.
-        jitter = _JITTER + 1e-14 * (points / self._kernel.lengthscale.detach()).square().sum(1)
+        jitter = _JITTER + 1e-14 * (
+            (points - points.mean(0)) / self._kernel.lengthscale.detach()
+        ).square().sum(1)
         return torch.linalg.cholesky(self._kernel.forward(points, points) + jitter.diag())
 
     def _cache_inducing(self) -> None:
@@ -132,26 +141,22 @@ class GaussianProcess(Approximator):
         at_inducing = self._kernel.forward(self._state["inducing"], inputs)
         return with_intercept(solve_triangular(root, at_inducing, upper=False).T)
 
-    def _regression(self, design: Design) -> Regression:
-        features = self._features(design.inputs, self._root())
-        return Regression(design, [features[design.rows(c)] for c in range(design.n_components)])
-
     def _fourier(self, inputs: Tensor) -> Tensor:
-        angles = (inputs / self._kernel.lengthscale) @ self._state["frequencies"]
-        return torch.cat([angles.cos(), angles.sin()], dim=1) / math.sqrt(_FREQUENCIES)
+        angles = inputs @ (self._state["frequencies"] / self._kernel.lengthscale.T).to(inputs.dtype)
+        return torch.cat([angles.cos(), angles.sin()], dim=1).div_(math.sqrt(_FREQUENCIES))
 
-    def _remainder(self, inputs: Tensor, features: Tensor, component: int) -> Tensor:
-        """The part of each prior draw that the inducing points do not determine; it grows away from them."""
-        leftover = self._fourier(inputs) - features[:, 1:] @ self._whitened_fourier
+    def _leftover(self, inputs: Tensor, features: Tensor) -> Tensor:
+        """Features of the prior that the inducing points do not determine; they grow away from them."""
+        whitened, features = self._whitened_fourier.to(features.dtype), features[:, 1:]
+        leftover = self._fourier(inputs.to(features.dtype)).addmm_(features, whitened, alpha=-1)
         # It lies in the highest frequencies, where a finite sample is thin: restore its exact variance.
-        variance = (1 - features[:, 1:].square().sum(1, keepdim=True)).clamp_min(0)
-        leftover *= (variance / (leftover.square().sum(1, keepdim=True) + _JITTER)).sqrt()
-        return evaluate(leftover, self._state["fourier_weights"][component])
+        variance = (1 - features.square().sum(1, keepdim=True)).clamp_min(0)
+        return leftover.mul_((variance / (leftover.square().sum(1, keepdim=True) + _JITTER)).sqrt())
 
     def _log_bound(self, scales: Scales, targets: Tensor) -> Tensor:
         """Titsias's bound on the marginal likelihood, plus the lengthscales' prior."""
         design = self._search
-        regression = self._regression(design)
+        regression = Regression(design, self._features(design.inputs, self._root()))
         missed = design.weights * (1 - regression.features[0][:, 1:].square().sum(1))
         term_share = design.tensor([1, 1 - 1 / design.n_actions])
         variance = scales.prior[0][:, _SLOPE_TERMS].square() @ term_share
@@ -172,29 +177,34 @@ class GaussianProcess(Approximator):
             steps=16,
         )
         self._choose_inducing_points()
-        regression = self._regression(design)
+        self._solver: DrawSolver | None = None  # Frees the old features before new ones are made.
+        features = in_spans(
+            lambda inputs: self._features(inputs, self._cached_root), design.inputs, _WIDTH, design.precision
+        )
+        regression = Regression(design, features)
         evidence = Evidence(regression, standard)
         mode = model.mode(evidence, self._mode) if final else self._mode
         scales = model.scales(model.sample(evidence, mode, BLOCKS if final else 1, self._rng), unit)
 
         amplitude = per_draw(scales.prior, design.n_draws)[:, :, _SLOPE_TERMS].transpose(0, 1)
         amplitude = amplitude[:, :, [0] + [1] * (design.n_actions - 1), None]
-        weights = design.tensor(self._rng.standard_normal((*amplitude.shape[:3], 2 * _FREQUENCIES)))
+        weights = design.tensor(self._rng.standard_normal((*amplitude.shape[:3], _WIDTH)))
         self._state["fourier_weights"] = regression.action_basis @ (amplitude * weights)
         self._state["prior"], self._state["noise"] = scales
-        remainder = torch.zeros_like(design.perturbation)
-        for component in design.components:
-            rows = design.rows(component)
-            values = self._remainder(design.inputs[rows], regression.features[component], component)
-            remainder[:, rows] += taken(values, design.actions[rows])
+        remainder = features.new_zeros(design.n_draws, len(features))
+        for group, action, rows in regression.cells:
+            leftover = self._leftover(design.inputs[rows], features[rows])
+            weights = self._state["fourier_weights"][:, :, action]
+            remainder[:, rows] = (weights[0] + weights[group] * (group > 0)).to(leftover) @ leftover.T
         self._solver = DrawSolver(regression, scales, targets, self._rng, self.robust, remainder)
 
     def refit(self, targets: Tensor) -> None:
+        assert self._solver is not None
         self._state["coefficients"] = torch.stack(self._solver.solve(targets))
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        features = self._features(inputs, self._cached_root)
-        remainder = self._remainder(inputs, features, component)
+        features = self._features(inputs.double(), self._cached_root).to(inputs.dtype)
+        remainder = evaluate(self._leftover(inputs, features), self._state["fourier_weights"][component])
         return lambda: evaluate(features, self._state["coefficients"][component]).add_(remainder)
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:

@@ -10,11 +10,14 @@ import torch
 from sklearn.base import clone
 from torch import Tensor
 
+from . import _regression
+from ._blocks import in_spans
 from ._regression import TERMS, DrawSolver, Evidence, Regression, evaluate, location_and_scale, with_intercept
 from ._scales import BLOCKS, ScaleModel
-from .base import Approximator, Design, Parameter, require_choice, require_counts
+from .base import Approximator, Design, Parameter, Size, require_choice, require_counts
 
 _BASIS_ROWS = 2048
+_SCALING_ROWS = 2**16
 
 
 class HierarchicalLinear(Approximator):
@@ -32,6 +35,7 @@ class HierarchicalLinear(Approximator):
     """
 
     method = "hierarchical linear posterior"
+    takes_float32 = True
 
     def __init__(
         self,
@@ -52,6 +56,9 @@ class HierarchicalLinear(Approximator):
         self.samples = samples
         self.robust = robust
 
+    def memory(self, size: Size) -> float:
+        return _regression.memory(size, 1 + size.inputs, BLOCKS)
+
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         require_choice("inference", self.inference, ("fast", "nuts"))
         require_counts(chains=self.chains, samples=self.samples)
@@ -66,12 +73,12 @@ class HierarchicalLinear(Approximator):
             self._state["basis_rows"] = design.inputs[torch.cat([extremes, sample]).unique()]
             self._state["basis_seed"] = torch.tensor(rng.integers(2**31), device=extremes.device)
             self._fit_basis()
-        columns = self._expand(design.inputs)
+        columns = self._expand(design.inputs[:: -(-len(design.inputs) // _SCALING_ROWS)])
         # One gain for all columns: scaling each alone would blow up splines that few rows reach.
         self._state["gain"] = (columns.var(0, correction=0).sum() + 1e-12).rsqrt()
         self._state["column_mean"] = columns.mean(0)
-        features = self._features(design.inputs)
-        self._regression = Regression(design, [features[design.rows(c)] for c in range(design.n_components)])
+        features = in_spans(self._features, design.inputs, columns.shape[1], design.precision)
+        self._regression = Regression(design, features)
         self._model = ScaleModel(design, self.interactions, self.exchangeable)
         self._mode = self._model.start()
 
@@ -114,7 +121,7 @@ class HierarchicalLinear(Approximator):
         self._state["coefficients"] = torch.stack(self._solver.solve(targets))
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        features = self._features(inputs)
+        features = self._features(inputs.double()).to(inputs.dtype)
         return lambda: evaluate(features, self._state["coefficients"][component])
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:

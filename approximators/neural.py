@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._blocks import from_blocks, to_blocks
+from . import _regression
+from ._blocks import from_blocks, in_spans, to_blocks
 from ._networks import ACTIVATIONS, Network, Trainer
 from ._regression import DrawSolver, Evidence, Regression, location_and_scale, with_intercept
 from ._scales import BLOCKS, ScaleModel
-from .base import Approximator, Design, require_choice, require_counts
+from .base import Approximator, Design, Size, require_choice, require_counts
 
 _MIN_CURVATURE = 0.01
 _MAX_LOGIT_STEP = 2.0
+_SCALING_ROWS = 2**14
 
 
 class BayesianNeural(Approximator):
@@ -38,6 +41,8 @@ class BayesianNeural(Approximator):
 
     method = "neural ensemble with last-layer posterior"
     tunings = 4
+    takes_float32 = True
+    memory_settings = ("bodies", "hidden")
 
     def __init__(
         self,
@@ -68,6 +73,10 @@ class BayesianNeural(Approximator):
         if not self.learning_rate > 0:
             raise ValueError(f"learning_rate must be positive, not {self.learning_rate!r}.")
 
+    def memory(self, size: Size) -> float:
+        self._check_settings()
+        return self.bodies * _regression.memory(size, 1 + size.inputs + self.hidden[-1], BLOCKS // 2)
+
     def _make_networks(self, n_inputs: int, n_actions: int, n_components: int) -> None:
         self._networks = [
             Network(n_inputs, self.group_hidden if component else self.hidden, n_actions, self.activation)
@@ -94,15 +103,17 @@ class BayesianNeural(Approximator):
         bootstrap = design.tensor(rng.exponential(size=(self.bodies, cluster.max() + 1))[:, cluster])
         self._trainer = Trainer(design, self._networks, weights, bootstrap * design.weights, rng)
 
-    def _body(self, component: int) -> Tensor:
-        return self._state[f"body_{component}"].double()
+    def _body(self, component: int, dtype: torch.dtype = torch.float64) -> Tensor:
+        return self._state[f"body_{component}"].to(dtype)
 
-    def _reader(self, component: int) -> Callable[[Tensor], dict[int, Tensor]]:
+    def _reader(
+        self, component: int, dtype: torch.dtype = torch.float64
+    ) -> Callable[[Tensor], dict[int, Tensor]]:
         """What the last layers of g_s and of this component read: the inputs, the shared body, and their own.
 
         The weights' prior prunes weak effects from a body, and the last layer must still doubt them.
         """
-        layers = {c: self._networks[c].layers(self._body(c)) for c in sorted({0, component})}
+        layers = {c: self._networks[c].layers(self._body(c, dtype)) for c in sorted({0, component})}
 
         def read(inputs: Tensor) -> dict[int, Tensor]:
             hidden, by_component = inputs.expand(self.bodies, -1, -1) / inputs.shape[1] ** 0.5, {}
@@ -113,14 +124,22 @@ class BayesianNeural(Approximator):
         return read
 
     def _features(self, hidden: Tensor, component: int) -> Tensor:
-        return with_intercept((hidden - self._state[f"mean_{component}"]) * self._state[f"gain_{component}"])
+        mean, gain = (self._state[f"{name}_{component}"].to(hidden.dtype) for name in ("mean", "gain"))
+        return with_intercept((hidden - mean).mul_(gain))
 
     def _training_features(self, component: int) -> Tensor:
-        hidden = self._reader(component)(self._design.inputs[self._design.rows(component)])[component]
+        inputs, precision = self._design.inputs[self._design.rows(component)], self._design.precision
+        hidden = self._reader(component)(inputs[:: 1 + len(inputs) // _SCALING_ROWS])[component]
         mean = hidden.mean(1, keepdim=True)
         variance = (hidden - mean).square().sum(2, keepdim=True).mean(1, keepdim=True)
         self._state[f"mean_{component}"], self._state[f"gain_{component}"] = mean, (variance + 1e-4).rsqrt()
-        return self._features(hidden, component)
+        read, width = self._reader(component, precision), self.bodies * hidden.shape[2]
+        return in_spans(
+            lambda rows: self._features(read(rows.to(precision))[component], component),
+            inputs,
+            width,
+            precision,
+        )
 
     def _shares(self, targets: Tensor) -> Tensor:
         low, high = self._state["bounds"]
@@ -128,10 +147,12 @@ class BayesianNeural(Approximator):
 
     def _trained_logits(self) -> Tensor:
         design = self._design
-        logits = self._networks[0](self._body(0), design.inputs)
-        for component in range(1, design.n_components):
-            rows = design.rows(component)
-            logits[:, rows] += self._networks[component](self._body(component), design.inputs[rows])
+        logits = design.inputs.new_zeros(self.bodies, len(design.inputs), design.n_actions)
+        for component, network in enumerate(self._networks):
+            rows, output = design.rows(component), partial(network, self._body(component))
+            logits[:, rows] += in_spans(
+                output, design.inputs[rows], self.bodies * max(self.hidden), logits.dtype
+            )
         return logits.gather(2, design.actions.expand(self.bodies, -1)[:, :, None]).squeeze(2)
 
     def tune(self, targets: Tensor, final: bool) -> None:
@@ -147,16 +168,14 @@ class BayesianNeural(Approximator):
             logits = self._trained_logits()
             curvature = (logits.sigmoid() * (1 - logits.sigmoid())).clamp_min(_MIN_CURVATURE)
             working = logits + (shares - logits.sigmoid()) / curvature
-            self._curvature = curvature[:, None]
+            self._curvature = curvature[:, None].to(design.precision)
 
+        self._solvers: list[DrawSolver] = []  # Frees the old features before new ones are made.
         features = [self._training_features(component) for component in range(design.n_components)]
-        self._solvers = []
-        perturbation, twicing = (
-            to_blocks(values, self.bodies) for values in (design.perturbation, design.twicing)
-        )
+        noise, twicing = (to_blocks(values, self.bodies) for values in (design.noise, design.twicing))
         for body in range(self.bodies):
             weights = design.weights * curvature[body] / curvature[body].mean()
-            own = replace(design, weights=weights, perturbation=perturbation[body], twicing=twicing[body])
+            own = replace(design, weights=weights, noise=noise[body], twicing=twicing[body])
             regression = Regression(own, [f[body] for f in features])
             self._solvers.append(self._last_layer(body, regression, working[body], final))
         self._store([solver.solve(z[None]) for solver, z in zip(self._solvers, working, strict=True)])
@@ -191,14 +210,14 @@ class BayesianNeural(Approximator):
         squared_move = (solver.regression.fitted(new) - logits).square() + 1e-30
         stiffness = (fitted * (1 - fitted) * squared_move).sum(1) / (curvature * squared_move).sum(1)
         step = 1 / torch.maximum(stiffness, squared_move.amax(1).sqrt() / _MAX_LOGIT_STEP).clamp_min(1)
-        return [torch.lerp(a, b, step[:, None, None]) for a, b in zip(old, new, strict=True)]
+        return [torch.lerp(a, b, step[:, None, None].double()) for a, b in zip(old, new, strict=True)]
 
     def _bind_hidden(self, hidden: dict[int, Tensor], component: int) -> Callable[[], Tensor]:
         linked = "bounds" in self._state
         features = {c: self._features(hidden[c], c) for c in (hidden if linked else [component])}
 
         def output(c: int) -> Tensor:
-            layer = self._state[f"last_{c}"]
+            layer = self._state[f"last_{c}"].to(features[c].dtype)
             values = torch.bmm(layer.flatten(1, 2), features[c].mT).unflatten(1, layer.shape[1:3])
             return from_blocks(values, self._n_draws).transpose(1, 2)
 
@@ -212,7 +231,7 @@ class BayesianNeural(Approximator):
         return through_link if linked else lambda: output(component)
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        return self._bind_hidden(self._reader(component)(inputs), component)
+        return self._bind_hidden(self._reader(component, inputs.dtype)(inputs), component)
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()

@@ -1,5 +1,7 @@
 """python -m benchmarks.ope_speed: estimates with bootstrap intervals, beside scope-rl on the same arrays."""
 
+import json
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,7 +15,7 @@ import nested_q as nq
 from nested_q.ope import _bootstrap, _estimators
 from nested_q.ope._log import Log
 
-from .peers.environments import run_peer
+from .peers.environments import python_of, script
 
 _EPISODES, _STEPS, _ACTIONS, _GAMMA = 10_000, 40, 4, 0.9
 _REPLICATES = 10_000
@@ -68,7 +70,8 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder) / "arrays.npz", steps=_STEPS, gamma=_GAMMA, **arrays)
-        peer = run_peer("time_scope_rl.py", [["scope-rl==0.2.1"]], path, _REPLICATES, _REPEATS)
+        command = [python_of("scope-rl"), script("time_scope_rl.py"), path, str(_REPLICATES), str(_REPEATS)]
+        peer = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
     lines = {}
     for name, theirs in peer.items():
         ours = timed(partial(from_arrays, name, data, arrays))

@@ -7,9 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 
-def peak_gigabytes() -> float:
+def peak_gigabytes(process: int | str = "self") -> float:
     """Linux only. getrusage would report the parent's peak where that is higher."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0]) * 1024 / 1e9
 
 
 def _measured(work: Callable[..., dict], *arguments: object) -> dict:

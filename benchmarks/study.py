@@ -5,6 +5,8 @@ from pathlib import Path
 
 import click
 
+from nested_q._options import jobs_options
+
 
 def study_command(main: Callable[..., None]) -> click.Command:
     """Gives `main` the options that all studies share."""
@@ -13,7 +15,7 @@ def study_command(main: Callable[..., None]) -> click.Command:
         click.option(
             "--share", type=click.FloatRange(0, 1, min_open=True), default=1.0, help="Of the data sets."
         ),
-        click.option("--jobs", default=2),
+        jobs_options,
         click.option(
             "--folder", type=Path, default="build/studies", help="Empty it after changing the code."
         ),

@@ -4,6 +4,7 @@ from . import envs as envs
 from . import ope as ope
 from . import paper as paper
 from . import plots as plots
+from ._wide import wide_to_long as wide_to_long
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .errors import DataError as DataError

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import unicodedata
-import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,17 +11,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api import types
 
-from .errors import DataError, DataWarning
+from .errors import DataError
 
 _FLAGS = {
-    "true": True,
-    "yes": True,
-    "1": True,
-    "1.0": True,
-    "false": False,
-    "no": False,
-    "0": False,
-    "0.0": False,
+    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False),
 }
 _NUMBER_WITH_UNIT = r"^\s*[$€£]?[-+]?\d[\d.,]*\s*(\D*)$"
 _MOST_NUMERIC_LEVELS = 8
@@ -71,30 +63,27 @@ def numbers(column: pd.Series) -> NDArray[np.float64]:
     if column.dtype.kind in "Mmc":
         refuse(column, column.notna(), "{} is not a real number", "Convert the column, for example to days.")
     source = column if types.is_numeric_dtype(column) else column.astype(object)
+    if source.dtype == object and _are_flags(source):
+        source = source.map(as_flag)
     values = pd.to_numeric(source, errors="coerce").to_numpy(dtype=float, na_value=np.nan)
     refuse(column, np.isnan(values) & column.notna().to_numpy(), "{} is not a number", "Correct it.")
     refuse(column, np.isinf(values), "the value is infinite", "Replace it with a finite number.")
     return values
 
 
+def as_flag(value: Any) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower())
+
+
 def flags(column: pd.Series) -> NDArray[np.bool_]:
-    values = complete(column).astype(str).str.strip().str.lower().map(_FLAGS)
-    refuse(column, values.isna(), "{} is neither true nor false", "Use True/False, yes/no or 1/0.")
-    return values.to_numpy(dtype=bool)
+    first_seen, values = pd.factorize(complete(column))
+    found = np.array([as_flag(value) for value in values], dtype=float)[first_seen]
+    refuse(column, np.isnan(found), "{} is neither true nor false", "Use True/False, yes/no or 1/0.")
+    return found > 0
 
 
-def times(column: pd.Series) -> NDArray[np.float64]:
-    """Numbers that order the rows. Other text is refused, since 'week 10' sorts before 'week 2'."""
-    complete(column)
-    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
-        return column.cat.codes.to_numpy(dtype=float)
-    if column.dtype.kind in "Mm":
-        return (column - column.min()).dt.total_seconds().to_numpy()
-    if pd.to_numeric(column.iloc[:1].astype(object), errors="coerce").notna().all():
-        return numbers(column)
-    dates = pd.to_datetime(column.astype(str), format="ISO8601", errors="coerce", utc=True)
-    refuse(column, dates.isna(), "{} is not a time", "Use numbers, or dates written as 2024-01-31.")
-    return times(dates)
+def _are_flags(column: pd.Series) -> bool:
+    return all(as_flag(value) is not None for value in column.dropna().unique())
 
 
 def holds_categories(column: pd.Series) -> bool:
@@ -103,6 +92,8 @@ def holds_categories(column: pd.Series) -> bool:
         return True
     if types.infer_dtype(column) not in ("string", "boolean", "mixed", "mixed-integer", "interval"):
         return False
+    if _are_flags(column):
+        return True
     is_word = pd.to_numeric(column.astype(object), errors="coerce").isna() & column.notna()
     if is_word.sum() < column.notna().sum() / 2:
         remedy = "Correct it, leave it empty if it is missing, or list the column under `categorical`."
@@ -112,74 +103,3 @@ def holds_categories(column: pd.Series) -> bool:
         remedy = "Write plain numbers with decimal points, or list the column under `categorical`."
         refuse(column, is_word, "{} is a number written as text", remedy)
     return True
-
-
-def _sort_key(label: Any) -> tuple[str, Any]:
-    return ("" if isinstance(label, int | float) else type(label).__name__, label)
-
-
-def identities(column: pd.Series) -> NDArray[np.int64]:
-    """Codes that depend on the values alone, not on the order of the rows."""
-    first_seen, values = pd.factorize(complete(column))
-    order = sorted(range(len(values)), key=[_sort_key(plain(value)) for value in values].__getitem__)
-    return np.argsort(order)[first_seen]
-
-
-def labels(column: pd.Series, most: int, remedy: str) -> tuple[Any, ...]:
-    """The distinct values, sorted."""
-    distinct = [plain(value) for value in column.dropna().unique()]
-    if len(distinct) > most:
-        raise DataError(
-            f"Column {column.name!r} has {len(distinct)} distinct values; the limit is {most}. {remedy}"
-        )
-    for label in distinct:
-        if not isinstance(label, str | int | float | pd.Interval):
-            refuse(column, column == label, "{} cannot be a label", "Convert the column to text or numbers.")
-        if isinstance(label, float) and np.isinf(label):
-            refuse(column, column == label, "the value is infinite", "Replace it with a finite label.")
-    _warn_of_lookalikes(column, distinct)
-    return tuple(sorted(distinct, key=_sort_key))
-
-
-def _warn_of_lookalikes(column: pd.Series, distinct: Sequence[Any]) -> None:
-    spellings: dict[str, list[Any]] = {}
-    for label in distinct:
-        bare = "".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
-        spellings.setdefault(bare, []).append(label)
-    if alike := [listed(found) for found in spellings.values() if len(found) > 1]:
-        warnings.warn(
-            f"Column {column.name!r} has labels that look alike but count as different: {'; '.join(alike)}. "
-            "If they mean the same, spell them the same.",
-            DataWarning,
-            stacklevel=2,
-        )
-
-
-def codes(column: pd.Series, known: Sequence[Any]) -> NDArray[np.float64]:
-    """Positions in `known`, with NaN where a value is missing."""
-    position = {label: code for code, label in enumerate(known)}
-    first_seen, values = pd.factorize(column)
-    found = np.array([*(position.get(plain(value), np.nan) for value in values), np.nan])[first_seen]
-    refuse(column, np.isnan(found) & (first_seen >= 0), "{} is unknown", f"Use one of {listed(known)}.")
-    return found
-
-
-def label_array(known: Sequence[Any]) -> NDArray[Any]:
-    """An array of labels that keeps each one's type."""
-    return np.array(known, dtype=None if len({type(label) for label in known}) == 1 else object)
-
-
-def one_each(given: Any, index: pd.Index, name: Hashable) -> pd.Series:
-    """One label, or one per row in order, as a column."""
-    if np.ndim(given) and len(given) != len(index):
-        raise DataError(
-            f"There are {len(index)} states but {len(given)} {name} labels. Give one, or one each."
-        )
-    return pd.Series(list(given) if np.ndim(given) else [given] * len(index), index, dtype=object, name=name)
-
-
-def position_of(label: Any, known: Iterable[Any], what: str) -> int:
-    known = [plain(item) for item in known]
-    if np.ndim(label) or label not in known:
-        raise DataError(f"There is no {what} {label!r}. Use one of {listed(known)}.")
-    return known.index(label)

@@ -80,7 +80,7 @@ class Dynamics:
 
         rows = rows[rows.order(phase)]
         expected, goes_on = self.forecast(rows.states, rows.actions, rows.groups), rows.continues[:, 0] > 0
-        self._endings = Endings(expected.features, ~goes_on, rows.noise)
+        self._endings = Endings(expected.features, ~goes_on, rows.noise.T[rows.clusters].astype(float))
         residuals = _changes(self.code, rows) - expected.outputs[:, :-1]
         self._noise = Noise(expected.features[goes_on], residuals[goes_on] * self.code.is_number)
         seen = np.concatenate([rows.states, rows.next_states])

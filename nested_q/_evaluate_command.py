@@ -15,7 +15,6 @@ from ._options import APPROXIMATORS, EXISTING_FILE
 if TYPE_CHECKING:
     import pandas as pd
 
-_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 _SETTINGS = (
     "gamma",
     "horizon",
@@ -31,13 +30,17 @@ _SETTINGS = (
 
 def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> dict[str, Any]:
     """The table's options, with the model's own state and groups where none are given."""
+    from ._labels import find
+
     schema = model._schema
     state, group = given["state"] or schema.names, given["group"] or schema.group_column
     present = frame[group].dropna().unique().tolist() if group in frame.columns else []
     fitted = {
         "state": state,
         "group": group,
-        "background": next((label for label in (*schema.groups, *present) if label in present), None),
+        "background": next(
+            (label for label in (*schema.groups, *present) if find(label, present) is not None), None
+        ),
         "categorical": [c.name for c in schema.columns if c.levels is not None and c.name in state],
         "impute": "median" if schema.columns[0].fill is not None else None,
     }
@@ -50,7 +53,7 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
 @click.option("--propensity", metavar="COLUMN", help="The logged action's probability; else it is estimated.")
 @click.option(
     "--held-out",
-    type=_SHARE,
+    type=_options.SHARE,
     metavar="SHARE",
     help="If MODEL was fitted on TABLE: evaluate on this share of it, after a refit on the rest.",
 )
@@ -62,9 +65,9 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
 @click.option("--estimators", metavar="NAME,...", callback=_options.names, help="By default, all ten.")
 @click.option("--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="Behind FQE.")
 @click.option("--potential", type=click.Choice(["linear", "neural"]), default="linear", help="Behind SCOPE.")
-@click.option("--seed", type=click.IntRange(0), default=0, help="The same seed gives the same result.")
-@click.option("--device", default="auto", help="auto, cpu or cuda.")
-@click.option("--out", type=Path, metavar="FILE", help="A CSV file to write the table to.")
+@_options.seed_option
+@_options.device_option
+@click.option("--out", type=Path, metavar="FILE", help="A file to write the table to.")
 @click.option("--plot", type=Path, metavar="FILE", help="A forest plot to write, as PNG.")
 def evaluate(
     model_file: Path,
@@ -78,24 +81,24 @@ def evaluate(
     plot: Path | None,
     **options: Any,
 ) -> None:
-    """Estimate what MODEL's policy would earn, from a CSV TABLE of decisions that it was not fitted on.
+    """Estimate what MODEL's policy would earn, from a TABLE of decisions that it was not fitted on.
 
     The state and the groups are the model's, unless they are given.
     """
     _options.check_outputs([out, plot], model_file, table)
     from ._columns import pick
+    from ._inputs import label_in, read_decisions, transitions
     from ._report import describe_evaluation, write_forest_plot
-    from ._tables import label_in, read_table, write_table
+    from ._tables import write_table
 
     settings = {name: options.pop(name) for name in _SETTINGS}
     settings["approximator"] = _options.approximator(settings["approximator"])
     model = nq.load(model_file, settings["device"])
-    text = [options["episode"], options["subject"], *model._schema.text_columns]
-    frame = read_table(
-        table, text=text + [options["action"]] * all(isinstance(a, str) for a in model.actions_)
-    )
+    schema = model._schema
+    text = schema.text_columns + [options["action"]] * all(isinstance(a, str) for a in model.actions_)
+    frame = read_decisions(table, options, [*schema.names, schema.group_column, propensity], text)
     behavior = None if propensity is None else pick(frame, propensity)
-    data = _options.transitions(frame, **_as_fitted(model, frame, options))
+    data = transitions(frame, **_as_fitted(model, frame, options))
     if held_out is not None:
         train, data = data.split(held_out, seed=settings["seed"])
         model.fit(train)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,17 +12,17 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.base import clone
 
-from . import _dynamics, _problem
+from . import _dynamics, _problem, _resources
 from ._bellman import Backup
 from ._imagination import Imagination
-from ._loop import iterate
+from ._loop import Loop
 from ._mask import Mask, require_an_action
 from ._perturbation import Perturbation
 from ._qfunction import QFunction
 from ._rollouts import Simulator
 from ._rows import Rows
 from ._schema import Scaler
-from ._schemes import Phase, phases
+from ._schemes import phases
 from ._settings import resolve_device
 from .approximators.base import Approximator
 from .errors import DataError
@@ -52,6 +52,8 @@ def choose(totals: NDArray[np.float64], converged: Sequence[bool]) -> int:
 
 
 class Fitting:
+    """Between calls of `advance` it can be pickled, and then goes on to the same result."""
+
     _earlier: QFunction
     """The phases before the current one."""
     _lines: list[Line]
@@ -63,26 +65,41 @@ class Fitting:
         draws = settings["approximator"].default_draws
         if settings["dynamics"] is not None:
             draws = min(draws, _DRAWS_WITH_DYNAMICS)
+        draws, device = int(settings["draws"] or draws), resolve_device(settings["device"])
+        self._gamma, approximator = float(settings["gamma"]), settings["approximator"]
+        self._horizon = _problem.horizon(data, self._gamma)
+        self._precision = _resources.precision(approximator, data, draws, self._horizon, settings["tol"])
+        _resources.require_memory_to_fit(approximator, data, draws, self._precision, device)
         self.q = QFunction(
             scaler=Scaler.learn(data.schema.columns, data.states),
             stages=[],
             supported=_problem.supported_actions(data, self.plan),
             mask=Mask(settings["forbid"], data.schema),
-            n_draws=int(settings["draws"] or draws),
-            device=resolve_device(settings["device"]),
+            n_draws=draws,
+            device=device,
         )
         require_an_action(self.q.allowed(data.states, data.groups), data.index)
         noise_rng, *self._rngs, dynamics_rng = np.random.default_rng(settings["seed"]).spawn(
             len(self.plan) + 2
         )
-        perturbation = Perturbation.draw(data, settings["perturbation"], self.q.n_draws, noise_rng)
-        self._logged = Rows.logged(data, perturbation)
-        self._gamma = float(settings["gamma"])
+        self._perturbation = Perturbation.draw(data, settings["perturbation"], draws, noise_rng)
         low_high = settings["q_range"]
         self._q_range = None if low_high is None else (float(low_high[0]), float(low_high[1]))
-        self._horizon = _problem.horizon(data, self._gamma)
+        usual = (
+            _ROUNDS * _ROUND
+            if settings["dynamics"] is not None
+            else min(5000, round(20 * self._horizon) + 50)
+        )
+        self._max_iter = settings["max_iter"] or usual
+        self._loop: Loop | None = None
+        self.history: list[Line] = []
         self._dynamics: list[_dynamics.Dynamics] = []
         self.dynamics_error = None if settings["dynamics"] is None else self._learn_dynamics(dynamics_rng)
+
+    @property
+    def _logged(self) -> Rows:
+        """Made when needed, since it copies the states."""
+        return Rows.logged(self._data, self._perturbation)
 
     def _learn_dynamics(self, rng: np.random.Generator) -> pd.DataFrame:
         data, logged = self._data, self._logged
@@ -100,19 +117,57 @@ class Fitting:
         table = pd.concat(errors, names=["group", "quantity"]).reset_index()
         return table.assign(group=[data.group_labels[group] for group in table["group"]])
 
-    def run(self, phase: Phase) -> Iterator[Line]:
-        """Adds the phase to `q`. A caller that sets a line's `stopped` ends it at that iteration."""
-        stage, max_iter = self.plan.index(phase), self._settings["max_iter"]
-        self._earlier, self._lines = replace(self.q, stages=list(self.q.stages)), []
-        self.q.stages.append((phase, clone(self._settings["approximator"])))
-        if self._dynamics:
-            kept, line = yield from self._rounds(stage, max_iter or _ROUNDS * _ROUND)
+    @property
+    def is_done(self) -> bool:
+        return self._loop is None and len(self.q.stages) == len(self.plan)
+
+    def advance(self, iterations: int, stops: Callable[[Line], bool]) -> None:
+        """Go on with the current phase, or start the next. `stops` sees each line, and can end the phase."""
+        loop = self._loop = self._loop or self._begin_phase()
+        phase, lines = self.q.stages[-1][0], self._lines
+        for step in loop.advance(iterations):
+            line = {"phase": phase.name, **asdict(replace(step, iteration=len(lines) + 1))}
+            lines.append(line)
+            line |= {"stopped": stops(line), "chosen": False}
+            self.history.append(line)
+        if not (loop.is_done or line["stopped"]):
+            return
+        self._loop = None
+        del loop
+        if outcome := self._end_round() if self._dynamics else self._snapshot():
+            self.q.stages[-1], outcome[1]["chosen"] = (phase, outcome[0]), True
         else:
-            yield from self._settle(
-                stage, self._logged, max_iter or min(5000, round(20 * self._horizon) + 50)
-            )
-            kept, line = self._snapshot()
-        self.q.stages[-1], line["chosen"] = (phase, kept), True
+            self._loop = self._begin_round()
+
+    def _begin_phase(self) -> Loop:
+        stage = len(self.q.stages)
+        self._earlier, self._lines = replace(self.q, stages=list(self.q.stages)), []
+        self.q.stages.append((self.plan[stage], clone(self._settings["approximator"])))
+        self._rng = self._rngs[stage]
+        self._imagined: list[Rows] = []
+        self._trials: list[tuple[Iterate, NDArray[np.float64]]] = []
+        if self._dynamics:
+            self._model = self._dynamics[stage]
+            self._simulator = Simulator(self._model, self._data, self.plan[stage], self._horizon, self._rng)
+        return self._begin_round()
+
+    def _begin_round(self) -> Loop:
+        """Without dynamics, a phase is one round."""
+        (phase, approximator), done = self.q.stages[-1], len(self._lines)
+        length = max(_ROUND, math.ceil(self._max_iter / _ROUNDS)) if self._dynamics else self._max_iter
+        problem = _problem.build(
+            sum(self._imagined[-_ROUNDS_KEPT:], self._logged),
+            phase,
+            self._earlier,
+            twicing=self._backup.twicing,
+            gamma=self._gamma,
+            horizon=self._horizon,
+            q_range=self._q_range,
+            precision=self._precision,
+            latest=self.q if done else None,
+        )
+        limits = {"tol": self._settings["tol"], "max_iter": min(length, self._max_iter - done)}
+        return Loop(approximator, problem, self._backup.value, self._rng, resume=bool(done), **limits)
 
     def _snapshot(self) -> Iterate:
         """Copying only the state frees the training rows, and makes this model the one that a file holds."""
@@ -121,42 +176,17 @@ class Fitting:
         copy.set_state({name: value.clone() for name, value in approximator.get_state().items()})
         return copy, self._lines[-1]
 
-    def _settle(self, stage: int, rows: Rows, max_iter: int) -> Iterator[Line]:
-        (phase, approximator), lines, settings = self.q.stages[stage], self._lines, self._settings
-        problem = _problem.build(
-            rows,
-            phase,
-            self._earlier,
-            twicing=self._backup.twicing,
-            gamma=self._gamma,
-            horizon=self._horizon,
-            q_range=self._q_range,
-            latest=self.q if lines else None,
-        )
-        options = {"tol": settings["tol"], "max_iter": max_iter, "resume": bool(lines)}
-        for step in iterate(approximator, problem, self._backup.value, self._rngs[stage], **options):
-            numbered = asdict(replace(step, iteration=len(lines) + 1))
-            lines.append({"phase": phase.name, **numbered, "stopped": False, "chosen": False})
-            yield lines[-1]
-            if lines[-1]["stopped"]:
-                return
-
-    def _rounds(self, stage: int, max_iter: int) -> Generator[Line, None, Iterate]:
-        """Iterate, try the policy in the model, imagine rows where it went, and so on."""
-        dynamics, rng, lines = self._dynamics[stage], self._rngs[stage], self._lines
-        simulator = Simulator(dynamics, self._data, self.plan[stage], self._horizon, rng)
-        imagined: list[Rows] = []
-        iterates, totals, length = [], [], max(_ROUND, math.ceil(max_iter / _ROUNDS))
-        while True:
-            rows = sum(imagined[-_ROUNDS_KEPT:], self._logged)
-            yield from self._settle(stage, rows, min(length, max_iter - len(lines)))
-            rollouts, last = simulator.roll_out(self.q), lines[-1]
-            last |= {"score": rollouts.totals.mean(), "cut": rollouts.cut}
-            iterates.append(self._snapshot())
-            totals.append(rollouts.totals)
-            if last["stopped"]:
-                return iterates[-1]
-            has_ended = last["converged"] and len(imagined) >= _ROUNDS_KEPT
-            if has_ended or len(lines) >= max_iter or not math.isfinite(last["value"]):
-                return iterates[choose(np.array(totals), [line["converged"] for _, line in iterates])]
-            imagined.append(Imagination(dynamics, self.q, self._gamma, self._horizon).rows(rollouts, rng))
+    def _end_round(self) -> Iterate | None:
+        """Try the policy in the model. Then choose the phase's iterate, or imagine rows where it went."""
+        rollouts, last = self._simulator.roll_out(self.q), self._lines[-1]
+        last |= {"score": rollouts.totals.mean(), "cut": rollouts.cut}
+        self._trials.append((self._snapshot(), rollouts.totals))
+        iterates, totals = zip(*self._trials, strict=True)
+        if last["stopped"]:
+            return iterates[-1]
+        has_ended = last["converged"] and len(self._imagined) >= _ROUNDS_KEPT
+        if has_ended or len(self._lines) >= self._max_iter or not math.isfinite(last["value"]):
+            return iterates[choose(np.array(totals), [line["converged"] for _, line in iterates])]
+        imagination = Imagination(self._model, self.q, self._gamma, self._horizon)
+        self._imagined.append(imagination.rows(rollouts, self._rng))
+        return None

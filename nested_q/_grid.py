@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ._columns import label_array, position_of
+from ._labels import label_array, position_of
 from .errors import DataError
 from .model import NFQI
 from .posterior import Posterior

@@ -45,7 +45,7 @@ class Imagination:
             rewards=rewards,
             continues=continues,
             clusters=pairs,
-            noise=rng.standard_normal((len(chosen), self._q.n_draws))[pairs],
+            noise=rng.standard_normal((self._q.n_draws, len(chosen)), np.float32),
             index=pd.RangeIndex(len(states)),
         )
         unsure = self._dynamics.is_unsure(self._dynamics.deviations(states, actions, groups))

@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from . import _bellman
+from .approximators._blocks import spans
 from .approximators.base import Approximator, Design
 
 _RUNAWAY = 1e6
 """Values this many times the discounted rewards will not come back."""
 _CALM_ITERATIONS = 4
 """Iterations after a tuning or a leap before changes are trusted to be geometric."""
+_GPU_STRIDE = 5
 
 
 @dataclass(frozen=True)
 class Successors:
-    """The distinct next states of one phase's rows, sorted by group."""
+    """The next states of one phase's rows, sorted by group. A terminal row stands in for its own."""
 
     inputs: Tensor
-    of_row: Tensor
-    """(row,) each row's next state. A terminal row names its own state, so that convergence sees it too."""
+    of_row: Tensor | None
+    """(row,) each row's next state, where many rows share one; else each has its own."""
     covered: dict[int, slice]
     """The states that each fitted component applies to."""
-    offset: Tensor | None
-    """Added to their Q: what earlier phases give, and −inf for actions with no data."""
+    earlier: Tensor | None
+    """(draw, state, action) what earlier phases give."""
+    choices: Tensor | None
+    """(state, action) what the backup is told besides Q, such as the actions that are allowed."""
 
 
 @dataclass(frozen=True)
@@ -60,82 +66,141 @@ class Step:
     converged: bool
 
 
+def stride(device: torch.device) -> int:
+    """Iterations between two looks at the error, each of which makes the host wait for the device."""
+    return 1 if device.type == "cpu" else _GPU_STRIDE
+
+
 def _tuning_times(tunings: int, horizon: float, max_iter: int) -> list[int]:
     """At the start, then ever more rarely until the targets have nearly settled."""
     last = min(2 * horizon, max_iter // 2)
     return sorted({0, *(math.ceil(last / 3**earlier) for earlier in range(tunings - 1))})
 
 
-def _bind(approximator: Approximator, design: Design, successors: Successors) -> Callable[[], Tensor]:
-    parts = [(rows, approximator.bind(successors.inputs[rows], c)) for c, rows in successors.covered.items()]
-    total = design.inputs.new_empty(design.n_draws, design.n_actions, len(successors.inputs)).transpose(1, 2)
+def _bind(approximator: Approximator, problem: Problem, states: slice) -> Callable[[], Tensor]:
+    """Draws of Q at a span of the successors."""
+    design, successors, parts = problem.design, problem.successors, []
+    inputs = successors.inputs[states]
+    for component, covered in successors.covered.items():
+        own = slice(max(0, covered.start - states.start), min(len(inputs), covered.stop - states.start))
+        if own.start < own.stop:
+            parts.append((own, approximator.bind(inputs[own], component)))
+    if design.shared and len(parts) == 1:
+        return parts[0][1]
 
     def next_q() -> Tensor:
-        if successors.offset is None:
-            total.zero_()
-        else:
-            total.copy_(successors.offset)
-        for rows, predict in parts:
-            total[:, rows] += predict()
+        total = inputs.new_zeros(design.n_draws, design.n_actions, len(inputs)).transpose(1, 2)
+        if successors.earlier is not None:
+            total += successors.earlier[:, states]
+        for own, predict in parts:
+            total[:, own] += predict()
         return total
 
     return next_q
 
 
-def _first_values(problem: Problem, backup: Callable[[Tensor], Tensor]) -> Tensor:
-    if problem.start is not None:
-        return backup(problem.start)
-    # The fixed point of a constant Q removes most of the slowest transient.
-    fading = (1 - problem.discounts.mean()).clamp_min(0.1 / problem.horizon)
-    return (problem.rewards.mean() / fading).expand(problem.design.n_draws, len(problem.successors.inputs))
-
-
-def iterate(
-    approximator: Approximator,
-    problem: Problem,
-    backup: Callable[[Tensor], Tensor],
-    rng: np.random.Generator,
-    *,
-    tol: float,
-    max_iter: int,
-    resume: bool = False,
-) -> Iterator[Step]:
-    """Refit the approximator in place, yielding after each iteration.
+class Loop:
+    """Refits the approximator in place. Between calls of `advance`, it can be pickled.
 
     With `resume`, it has been fitted to other rows of this problem, and is tuned only once more.
     """
-    rewards, successors = problem.rewards, problem.successors
-    largest = rewards.abs().max().item()
-    unit = max(rewards.std(correction=0).item(), 1e-3 * largest) or 1.0
-    (approximator.resume if resume else approximator.prepare)(problem.design, rng)
-    pending = [0] if resume else _tuning_times(approximator.tunings, problem.horizon, max_iter)
-    values = _first_values(problem, backup)
-    change, excess, error, calm = values, 0.0, math.inf, 0
-    for iteration in range(max_iter):
-        next_values = values.gather(1, successors.of_row.expand(len(values), -1))
-        targets = _bellman.targets(rewards, problem.discounts, next_values, problem.q_range)
-        lowest, highest = targets.amin(1, keepdim=True), targets.amax(1, keepdim=True)
-        if problem.frozen is not None:
-            targets -= problem.frozen
-        tuned = bool(pending) and (iteration >= pending[0] or error < tol)
-        if tuned:
-            del pending[0]
-            approximator.tune(targets.mean(0), final=not pending)
-            next_q, calm = _bind(approximator, problem.design, successors), 0
-        approximator.refit(targets)
 
-        # A value beyond every target is extrapolation, which can feed on itself until it diverges.
-        unclamped = backup(next_q())
-        updated = unclamped.clamp(lowest, highest)
-        values, change, earlier_change = updated, updated - values, change
-        # The clamp can hold the values still while the fit behind them is moving.
-        excess, earlier_excess = (unclamped.mean() - updated.mean()).item(), excess
-        moved = max(change.norm().item() / math.sqrt(change.numel()), abs(excess - earlier_excess))
-        error = moved * max(1.0, problem.horizon - 1) / unit
-        value, converged = values.mean().item(), not pending and error < tol
-        yield Step(iteration + 1, error, value, tuned, converged)
-        if converged or not abs(value) <= _RUNAWAY * problem.horizon * (largest or 1.0):
-            return
-        calm += 1
-        if calm > _CALM_ITERATIONS:
-            values, calm = values + _bellman.remaining_change(change, earlier_change, problem.horizon), 0
+    def __init__(
+        self,
+        approximator: Approximator,
+        problem: Problem,
+        backup: _bellman.Value,
+        rng: np.random.Generator,
+        *,
+        tol: float,
+        max_iter: int,
+        resume: bool = False,
+    ) -> None:
+        self._approximator, self._problem, self._backup = approximator, problem, backup
+        self._tol, self._max_iter = tol, max_iter
+        design, rewards, n_states = problem.design, problem.rewards, len(problem.successors.inputs)
+        self._largest = rewards.abs().max().item()
+        self._unit = max(rewards.std(correction=0).item(), 1e-3 * self._largest) or 1.0
+        (approximator.resume if resume else approximator.prepare)(design, rng)
+        self._pending = [0] if resume else _tuning_times(approximator.tunings, problem.horizon, max_iter)
+        self._spans = spans(slice(0, n_states), design.n_draws * design.n_actions, rewards.device)
+        self._bound: list[Callable[[], Tensor]] = []
+        self._values = [self._first_values(states) for states in self._spans]
+        self._changes: list[Tensor] = []
+        self._iteration, self._calm, self._error, self._excess = 0, 0, math.inf, 0.0
+        self.is_done = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_bound": []}
+
+    def _value(self, q: Tensor, states: slice) -> Tensor:
+        choices = self._problem.successors.choices
+        return self._backup(q, None if choices is None else choices[states])
+
+    def _first_values(self, states: slice) -> Tensor:
+        problem = self._problem
+        if problem.start is not None:
+            return self._value(problem.start[:, states], states)
+        # The fixed point of a constant Q removes most of the slowest transient.
+        fading = (1 - problem.discounts.mean()).clamp_min(0.1 / problem.horizon)
+        return (problem.rewards.mean() / fading).expand(problem.design.n_draws, states.stop - states.start)
+
+    def _targets(self) -> tuple[Tensor, Tensor, Tensor]:
+        """(draw, row) targets for the approximator, and each draw's lowest and highest Bellman target."""
+        problem, of_row = self._problem, self._problem.successors.of_row
+        values = torch.cat(self._values, dim=1)
+        if of_row is not None:
+            values = values.gather(1, of_row.expand(len(values), -1))
+        targets = _bellman.targets(problem.rewards, problem.discounts, values, problem.q_range, out=values)
+        lowest, highest = targets.amin(1, keepdim=True), targets.amax(1, keepdim=True)
+        return targets if problem.frozen is None else targets.sub_(problem.frozen), lowest, highest
+
+    def _iterate(self, tunes: bool) -> Tensor:
+        """The sums of the values' squared changes, of what the clamp took off, and of the values."""
+        targets, lowest, highest = self._targets()
+        if tunes:
+            del self._pending[0]
+            self._bound, self._changes, self._calm, self._error = [], [], 0, math.inf
+            self._approximator.tune(targets.mean(0).double(), final=not self._pending)
+        self._approximator.refit(targets)
+        del targets
+        self._bound = self._bound or [_bind(self._approximator, self._problem, at) for at in self._spans]
+        self._calm += 1
+        sums, changes = [], []
+        for span, (states, next_q) in enumerate(zip(self._spans, self._bound, strict=True)):
+            values = self._value(next_q(), states)
+            unclamped = values.sum()
+            # A value beyond every target is extrapolation, which can feed on itself until it diverges.
+            change = values.clamp_min_(lowest).clamp_max_(highest) - self._values[span]
+            self._values[span], total, flat = values, values.sum(), change.flatten()
+            sums.append(torch.stack([flat @ flat, unclamped - total, total]))
+            if self._calm >= _CALM_ITERATIONS:
+                changes.append(change)
+        if self._calm > _CALM_ITERATIONS:
+            leap = _bellman.leap(changes, self._changes, self._problem.horizon)
+            for values, change in zip(self._values, changes, strict=True):
+                values.addcmul_(change, leap)
+            self._calm, changes = 0, []
+        self._changes = changes
+        return torch.stack(sums).double().sum(0)
+
+    def advance(self, iterations: int = 1) -> list[Step]:
+        """Only the last of these iterations can end the loop."""
+        problem, tuned, sums = self._problem, [], []
+        first = self._iteration + 1
+        while len(sums) < iterations and self._iteration < self._max_iter:
+            pending = self._pending
+            tuned.append(bool(pending) and (self._iteration >= pending[0] or self._error < self._tol))
+            sums.append(self._iterate(tuned[-1]))
+            self._iteration += 1
+        means = torch.stack(sums) / (problem.design.n_draws * len(problem.successors.inputs))
+        steps = []
+        for iteration, (squared_change, excess, value) in enumerate(means.tolist(), first):
+            # The clamp can hold the values still while the fit behind them is moving.
+            moved, self._excess = max(math.sqrt(squared_change), abs(excess - self._excess)), excess
+            self._error = moved * max(1.0, problem.horizon - 1) / self._unit
+            converged = iteration == self._iteration and not self._pending and self._error < self._tol
+            steps.append(Step(iteration, self._error, value, tuned[iteration - first], converged))
+        has_run_away = not abs(value) <= _RUNAWAY * problem.horizon * (self._largest or 1.0)
+        self.is_done = converged or has_run_away or self._iteration == self._max_iter
+        return steps

@@ -1,20 +1,20 @@
-"""The options that several commands share, and what they turn into."""
+"""The options that several commands share. Nothing heavy is imported here."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 import nested_q as nq
 
 from ._files import check_writable
+from ._parallel import on_cluster
 
-if TYPE_CHECKING:
-    import pandas as pd
+Decorator = Callable[[Any], Any]
 
 APPROXIMATORS = {
     "linear": "HierarchicalLinear",
@@ -24,7 +24,7 @@ APPROXIMATORS = {
 }
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-LEVEL = click.FloatRange(0, 1, min_open=True, max_open=True)
+SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
 def names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:
@@ -35,17 +35,31 @@ def approximator(name: str) -> Any:
     return getattr(nq.approximators, APPROXIMATORS[name])()
 
 
-def _column(flag: str, text: str) -> Callable[[Any], Any]:
+def with_options(*options: Decorator) -> Decorator:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def _column(flag: str, text: str) -> Decorator:
     return click.option(flag, metavar="COLUMN", help=text)
 
 
-def _columns(flag: str, text: str) -> Callable[[Any], Any]:
+def _columns(flag: str, text: str) -> Decorator:
     return click.option(flag, metavar="COLUMN,...", callback=names, help=text)
 
 
-_NEEDED = ("episode", "time", "state", "action", "reward")
-_TABLE_OPTIONS = (
+def _connect(context: click.Context, _option: click.Parameter, address: str | None) -> None:
+    if address is not None:
+        context.with_resource(on_cluster(address))
+        context.meta["on_cluster"] = True
+
+
+file_options = with_options(
     click.argument("table", type=EXISTING_FILE),
+    click.option("--encoding", default="utf-8", help="Of a text file."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is in doubt."),
+    click.option("--sheet", metavar="NAME", help="Of an xlsx file, where several hold the columns."),
+)
+table_options = with_options(
     _column("--episode", "Identifies an episode."),
     _column("--time", "Orders an episode's rows."),
     _columns("--state", "Known before the action."),
@@ -60,10 +74,16 @@ _TABLE_OPTIONS = (
     click.option(
         "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
     ),
+    click.option(
+        "--date-format", metavar="FORMAT", help="Of --time, such as %d/%m/%Y, where it is in doubt."
+    ),
+    file_options,
 )
-
-
-_MODEL_OPTIONS = (
+seed_option = click.option(
+    "--seed", type=click.IntRange(0), default=0, help="The same seed gives the same result."
+)
+device_option = click.option("--device", default="auto", help="auto, cpu or cuda.")
+model_options = with_options(
     click.option(
         "--scheme", default="joint", help="joint, two-stage, background-first, pooled, separate or transfer."
     ),
@@ -86,20 +106,26 @@ _MODEL_OPTIONS = (
         help="Rule an action out, as in: --forbid raise dose_mg '>=' 120. May be repeated.",
     ),
     click.option("--max-iter", type=click.IntRange(1), help="The most iterations."),
-    click.option("--seed", type=click.IntRange(0), default=0, help="The same seed gives the same result."),
-    click.option("--device", default="auto", help="auto, cpu or cuda."),
-    click.option("--level", type=LEVEL, default=0.9, help="Of the reported intervals."),
+    seed_option,
+    device_option,
+    click.option("--level", type=SHARE, default=0.9, help="Of the reported intervals."),
 )
-
-
-def with_options(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
-
-
-table_options = with_options(*_TABLE_OPTIONS)
-table_and_model_options = with_options(*_TABLE_OPTIONS, *_MODEL_OPTIONS)
 jobs_options = with_options(
-    click.option("--jobs", type=click.IntRange(1), default=2, help="Fits to run at once."),
+    click.option(
+        "--jobs",
+        type=click.IntRange(1),
+        default=2,
+        callback=lambda context, _option, jobs: -1 if "on_cluster" in context.meta else jobs,
+        help="Fits to run at once on this machine.",
+    ),
+    click.option(
+        "--scheduler",
+        metavar="ADDRESS",
+        is_eager=True,
+        expose_value=False,
+        callback=_connect,
+        help="Run the fits on this Dask cluster instead.",
+    ),
 )
 rule_options = with_options(
     click.option(
@@ -109,7 +135,7 @@ rule_options = with_options(
         help="How to recommend.",
     ),
     click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps."),
-    click.option("--level", type=LEVEL, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
+    click.option("--level", type=SHARE, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
 )
 
 
@@ -121,43 +147,3 @@ def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:
             raise click.UsageError(f"{path} is also an input, and would be overwritten.")
     if len({path.resolve() for path in paths}) < len(paths):
         raise click.UsageError("Two outputs name the same file.")
-
-
-def transitions(frame: pd.DataFrame, **given: Any) -> nq.Transitions:
-    """A Parquet file's own roles stand in for the options that are not given."""
-    from ._columns import pick
-    from ._tables import label_in
-
-    roles = frame.attrs.get("roles", {})
-    options = {name: roles.get(name) if value is None else value for name, value in given.items()}
-    if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
-        raise click.UsageError(f"Missing option {', '.join(missing)}.")
-    if options["group"] is not None and isinstance(options["background"], str):
-        options["background"] = label_in(
-            pick(frame, options["group"]).dropna().unique(), options["background"]
-        )
-    return nq.Transitions.from_frame(
-        frame, **{name: value for name, value in options.items() if value is not None}
-    )
-
-
-def data_and_models(
-    approximators: list[str], table: Path, **options: Any
-) -> tuple[nq.Transitions, dict[str, nq.NFQI]]:
-    from ._settings import check_settings
-    from ._tables import label_in, read_table
-
-    models = {name: nq.NFQI(approximator(name)) for name in approximators}
-    settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
-    for model in models.values():
-        check_settings(model.set_params(**settings))
-    frame = read_table(table, text=[options["episode"], options["subject"]])
-    data = transitions(frame, **options)
-    levels = {column.name: column.levels for column in data.schema.columns} | {
-        data.schema.group_column: data.group_labels
-    }
-    rules = [
-        (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))
-        for action, column, comparison, value in settings["forbid"]
-    ]
-    return data, {name: model.set_params(forbid=rules or None) for name, model in models.items()}

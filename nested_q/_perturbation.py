@@ -15,7 +15,7 @@ MIN_SUBJECTS = 6
 
 def has_few_subjects(data: Transitions) -> NDArray[np.bool_]:
     """For each group."""
-    return np.bincount(np.unique(np.c_[data.groups, data.subjects], axis=0)[:, 0]) < MIN_SUBJECTS
+    return np.bincount(np.unique(np.c_[data.groups, data.subjects][data.starts], axis=0)[:, 0]) < MIN_SUBJECTS
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Perturbation:
 
     clusters: NDArray[np.int64]
     """(row,) the unit that each row is perturbed with."""
-    noise: NDArray[np.float64]
+    noise: NDArray[np.float32]
     """(draw, cluster)"""
 
     @classmethod
@@ -33,4 +33,4 @@ class Perturbation:
         _, clusters = np.unique(
             np.where(alone, -1 - np.arange(len(data)), data.subjects), return_inverse=True
         )
-        return cls(clusters, rng.standard_normal((n_draws, clusters.max() + 1)))
+        return cls(clusters, rng.standard_normal((n_draws, clusters.max() + 1), np.float32))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from ._mask import require_an_action
 from ._qfunction import QFunction
 from ._rows import Rows
 from ._schemes import Phase
+from .approximators._blocks import distinct_rows
 from .approximators._regression import taken
 from .transitions import Transitions
 
@@ -40,35 +43,53 @@ def build(
     gamma: float,
     horizon: float,
     q_range: tuple[float, float] | None,
+    precision: torch.dtype = torch.float64,
     latest: QFunction | None = None,
+    policy: NDArray[np.float64] | None = None,
 ) -> Problem:
-    """`earlier` holds the frozen phases. `latest` adds this phase's fit to other rows, to go on from."""
-    rows = rows[rows.order(phase)]
-    design = rows.design(phase, earlier, twicing, q_range)
-    distinct, of_row = np.unique(
-        np.c_[rows.roles(phase), rows.groups, rows.next_states], axis=0, return_inverse=True
-    )
-    next_roles, next_groups, next_states = distinct[:, 0], distinct[:, 1].astype(np.int64), distinct[:, 2:]
-    allowed = earlier.mask(next_states, next_groups)
-    allowed &= design.counts.any(0) if phase.shared else earlier.supported[next_groups]
-    require_an_action(allowed[of_row], rows.index, "the next state of row")
-    frozen = None if phase.shared else taken(earlier(rows.states, rows.groups), design.actions)
+    """`earlier` holds the frozen phases. `latest` adds this phase's fit to other rows, to go on from.
 
-    def next_q(q: QFunction) -> Tensor:
-        return q(next_states, next_groups).add_(q.penalty(allowed))
+    The backup is told which actions are allowed, or else a (row, action) `policy` at the next states.
+    """
+    order = rows.order(phase)
+    rows = rows[order]
+    design = replace(rows.design(phase, earlier, twicing, q_range), precision=precision)
+    kept, of_row = _shared_successors(rows)
+    roles, groups, states = rows.roles(phase)[kept], rows.groups[kept], rows.next_states[kept]
 
-    offset = next_q(earlier) if not phase.shared else None if allowed.all() else earlier.penalty(allowed)
+    def tensor(values: NDArray[np.float64]) -> Tensor:
+        return earlier.tensor(values).to(precision)
+
+    if policy is None:
+        allowed = earlier.mask(states, groups)
+        allowed &= design.counts.any(0) if phase.shared else earlier.supported[groups]
+        require_an_action(allowed if of_row is None else allowed[of_row], rows.index, "the next state of row")
+        choices = None if allowed.all() else earlier.tensor(allowed)
+    else:
+        choices = tensor(policy[order][kept])
+    frozen = None if phase.shared else taken(earlier(rows.states, rows.groups, precision), design.actions)
+    next_frozen = None if phase.shared else earlier(states, groups, precision)
     covered = {
-        c: slice(*np.searchsorted(next_roles, [c, c + 1]).tolist()) if c else slice(None)
+        c: slice(*np.searchsorted(roles, [c, c + 1]).tolist()) if c else slice(0, len(roles))
         for c in design.components
     }
+    places = None if of_row is None else earlier.tensor(of_row)
     return Problem(
         design=design,
-        rewards=earlier.tensor(rows.rewards.T),
-        discounts=earlier.tensor(gamma * rows.continues.T),
-        successors=Successors(earlier.inputs(next_states), earlier.tensor(of_row), covered, offset),
+        rewards=tensor(rows.rewards.T),
+        discounts=tensor(gamma * rows.continues.T),
+        successors=Successors(tensor(earlier.scaler(states)), places, covered, next_frozen, choices),
         frozen=frozen,
-        start=next_q(latest) if latest else None if phase.shared else offset,
+        start=latest(states, groups, precision) if latest else next_frozen,
         q_range=q_range,
         horizon=horizon,
     )
+
+
+def _shared_successors(rows: Rows) -> tuple[NDArray[np.int64] | slice, NDArray[np.int64] | None]:
+    """Where next states often repeat: the rows with distinct ones, and each row's place among those."""
+    successors = np.c_[rows.groups, rows.next_states]
+    first, place = distinct_rows(torch.as_tensor(successors, device="cpu"))
+    if len(first) < 0.8 * len(rows) and np.array_equal(successors[first][place], successors):
+        return first, place
+    return slice(None), None

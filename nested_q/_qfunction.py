@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ._mask import Mask
+from ._resources import require_memory
 from ._schema import Scaler
 from ._schemes import Phase
 from .approximators.base import Approximator, Parameter
@@ -36,10 +38,18 @@ class QFunction:
         return self.tensor(self.scaler(states))
 
     @torch.no_grad()
-    def __call__(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> Tensor:
+    def __call__(
+        self, states: NDArray[np.float64], groups: NDArray[np.int64], dtype: torch.dtype = torch.float64
+    ) -> Tensor:
         """(draw, state, action) on the device."""
         shape = (self.n_draws, self.supported.shape[1], len(states))
-        q = torch.zeros(shape, dtype=torch.float64, device=self.device).transpose(1, 2)
+        require_memory(
+            math.prod(shape) * dtype.itemsize,
+            self.device,
+            f"Holding {self.n_draws:,} draws at {len(states):,} states",
+            "Ask for fewer states at a time, or lower draws.",
+        )
+        q = torch.zeros(shape, dtype=dtype, device=self.device).transpose(1, 2)
         for group in np.unique(groups).tolist():
             members = np.flatnonzero(groups == group)
             for chunk in chunks(len(members)):
@@ -49,7 +59,7 @@ class QFunction:
                 )
                 for phase, approximator in self.stages:
                     for component in phase.serves.get(group, ()):
-                        q[:, rows] += approximator.predict(inputs, component)
+                        q[:, rows] += approximator.predict(inputs, component).to(dtype)
         return q
 
     def quick_mean(self) -> Callable[[Tensor, NDArray[np.int64]], Tensor]:
@@ -76,10 +86,6 @@ class QFunction:
     def allowed(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> NDArray[np.bool_]:
         """(state, action): whether the action has data behind it and is not forbidden."""
         return self.supported[groups] & self.mask(states, groups)
-
-    def penalty(self, allowed: NDArray[np.bool_]) -> Tensor:
-        """What removes the other actions from a maximum when added to Q."""
-        return torch.as_tensor(np.where(allowed, 0.0, -np.inf), device=self.device)
 
     def parameters(self, actions: Sequence[Any], groups: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
         """Of all phases, by ArviZ group, under the given labels."""

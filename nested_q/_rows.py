@@ -28,9 +28,9 @@ class Rows:
     continues: NDArray[np.float64]
     """The probability that the episode goes on, shaped like `rewards`."""
     clusters: NDArray[np.int64]
-    noise: NDArray[np.float64]
-    """(row, draw), equal within a cluster."""
     index: pd.Index
+    noise: NDArray[np.float32]
+    """(draw, cluster)"""
 
     @classmethod
     def logged(cls, data: Transitions, perturbation: Perturbation) -> Rows:
@@ -42,7 +42,7 @@ class Rows:
             rewards=data.rewards[:, None],
             continues=np.where(data.terminals[:, None], 0.0, 1.0),
             clusters=perturbation.clusters,
-            noise=perturbation.noise.T[perturbation.clusters],
+            noise=perturbation.noise,
             index=data.index,
         )[data.usable]
 
@@ -50,18 +50,23 @@ class Rows:
         return len(self.states)
 
     def __getitem__(self, rows: NDArray[np.generic]) -> Rows:
-        return Rows(**{field.name: getattr(self, field.name)[rows] for field in fields(self)})
+        return replace(
+            self, **{f.name: getattr(self, f.name)[rows] for f in fields(self) if f.name != "noise"}
+        )
 
     def __add__(self, other: Rows) -> Rows:
         """The rows of both, which share no cluster."""
-        other = replace(other, clusters=other.clusters + self.clusters.max() + 1)
+        other = replace(other, clusters=other.clusters + self.noise.shape[1])
 
         def stacked(name: str) -> NDArray[np.generic]:
             parts = [getattr(rows, name) for rows in (self, other)]
             width = max(part.shape[1:] for part in parts)
             return np.concatenate([np.broadcast_to(part, (len(part), *width)) for part in parts])
 
-        arrays = {field.name: stacked(field.name) for field in fields(self) if field.name != "index"}
+        arrays = {
+            field.name: stacked(field.name) for field in fields(self) if field.name not in ("index", "noise")
+        }
+        arrays["noise"] = np.c_[self.noise, other.noise]
         return Rows(**arrays, index=self.index.append(other.index))  # type: ignore[arg-type]
 
     def roles(self, phase: Phase) -> NDArray[np.int64]:
@@ -87,7 +92,7 @@ class Rows:
             counts=counts,
             weights=q.tensor(np.ones(len(self))),
             clusters=self.clusters,
-            perturbation=q.tensor(self.noise.T),
+            noise=q.tensor(self.noise),
             twicing=2 * twicing * leaning(q.n_draws, inputs),
             shared=phase.shared,
             bounds=bounds if phase.shared else None,

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from . import _columns
+from . import _columns, _labels
 from .errors import DataError
 
 MAX_LEVELS = 500
@@ -32,7 +32,7 @@ class StateColumn:
         if categorical or _columns.holds_categories(column):
             both = column if also is None else pd.concat([column.astype(object), also.astype(object)])
             remedy = "If it holds numbers, convert it; otherwise merge rare categories."
-            learned = cls(column.name, _columns.labels(both.rename(column.name), MAX_LEVELS, remedy))
+            learned = cls(column.name, _labels.labels(both.rename(column.name), MAX_LEVELS, remedy))
         if not impute:
             return learned
         seen = learned.parse(column.dropna())
@@ -44,7 +44,7 @@ class StateColumn:
     def parse(self, column: pd.Series) -> NDArray[np.float64]:
         if self.fill is None:
             _columns.complete(column, _MISSING_STATE)
-        values = _columns.numbers(column) if self.levels is None else _columns.codes(column, self.levels)
+        values = _columns.numbers(column) if self.levels is None else _labels.codes(column, self.levels)
         return values if self.fill is None else np.nan_to_num(values, nan=self.fill)
 
     @property
@@ -108,7 +108,7 @@ class Schema:
         columns = {
             column.name: values
             if column.levels is None
-            else _columns.label_array(column.levels)[values.astype(int)]
+            else _labels.label_array(column.levels)[values.astype(int)]
             for column, values in zip(self.columns, states.T, strict=True)
         }
         return pd.DataFrame(columns, index=index)
@@ -123,11 +123,11 @@ class Schema:
             )
         elif np.ndim(group) == 0:
             return np.full(
-                len(frame), 0 if group is None else _columns.position_of(group, self.groups, "group")
+                len(frame), 0 if group is None else _labels.position_of(group, self.groups, "group")
             )
         else:
-            column = _columns.one_each(group, frame.index, "group")
-        return _columns.codes(_columns.complete(column, "Fill it in."), self.groups).astype(np.int64)
+            column = _labels.one_each(group, frame.index, "group")
+        return _labels.codes(_columns.complete(column, "Fill it in."), self.groups).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -164,6 +164,8 @@ class Scaler:
 
 
 def _expand(columns: Sequence[StateColumn], states: NDArray[np.float64]) -> NDArray[np.float64]:
+    if all(column.levels is None for column in columns):
+        return states
     parts = [
         values[:, None] if column.levels is None else values[:, None] == np.array(column.indicated)
         for column, values in zip(columns, states.T, strict=True)

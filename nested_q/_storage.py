@@ -29,6 +29,18 @@ from .errors import ModelFileError
 FORMAT = "nested-q model"
 VERSION = 1
 _MANIFEST = "manifest.json"
+MAX_UNPACKED = 8 * 10**9
+_MAX_MANIFEST = 10**8
+
+
+def _check_size(manifest: int, total: int) -> None:
+    """zipfile unpacks no more than a member declares."""
+    for what, size, most in (("manifest", manifest, _MAX_MANIFEST), ("contents", total, MAX_UNPACKED)):
+        if size > most:
+            raise ModelFileError(
+                f"The model's {what} would unpack to {size / 1e9:.3g} GB; the limit is {most / 1e9:g} GB. "
+                "A real model this large needs fewer draws or trees."
+            )
 
 
 class Contents(NamedTuple):
@@ -69,8 +81,10 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         "dynamics_error": None if dynamics_error is None else encode(dynamics_error.to_dict("list")),
         "arrays": list(arrays),
     }
+    text = json.dumps(manifest, indent=1)
+    _check_size(len(text), len(text) + sum(array.nbytes + 1024 for array in arrays.values()))
     with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest, indent=1))
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
@@ -92,6 +106,7 @@ def read(path: str | os.PathLike[str], device: torch.device, classes: Sequence[t
 
 
 def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type]) -> Contents:
+    _check_size(archive.getinfo(_MANIFEST).file_size, sum(one.file_size for one in archive.infolist()))
     manifest = json.loads(archive.read(_MANIFEST))
     if manifest["format"] != FORMAT:
         raise ModelFileError("It is not a nested-q model.")
@@ -103,7 +118,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     # Reading a member whole makes zipfile verify its checksum.
     arrays = {
         name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
-        for name in manifest["arrays"]
+        for name in set(manifest["arrays"])
     }
     settings = decode(manifest["settings"], classes)
     schema = Schema(
@@ -130,6 +145,4 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         )
     errors = decode(manifest["dynamics_error"], ())
     history = pd.DataFrame(manifest["history"])
-    # Fingerprints only serve a warning, so a file may go without them.
-    trained_on = arrays.get("trained_on", np.empty(0, np.uint64))
-    return Contents(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on)
+    return Contents(settings, schema, q, history, errors and pd.DataFrame(errors), arrays["trained_on"])

@@ -16,11 +16,12 @@ from ._options import (
     APPROXIMATORS,
     EXISTING_FILE,
     check_outputs,
-    data_and_models,
+    file_options,
     jobs_options,
+    model_options,
     names,
     rule_options,
-    table_and_model_options,
+    table_options,
 )
 from ._reproduce_command import reproduce
 
@@ -38,7 +39,7 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             except BrokenPipeError:
                 raise
-            except (ValueError, OSError, ImportError) as error:
+            except (ValueError, OSError, ImportError, MemoryError) as error:
                 raise click.ClickException(str(error)) from error
 
 
@@ -49,18 +50,21 @@ def main() -> None:
 
 
 @main.command()
-@table_and_model_options
+@table_options
+@model_options
 @click.option(
     "--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="The function class."
 )
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The model file to write.")
-def fit(approximator: str, level: float, out: Path, **options: Any) -> None:
-    """Fit a model to a CSV TABLE with one row per decision."""
-    check_outputs([out], options["table"])
+@click.option("--checkpoint", type=Path, metavar="FILE", help="Keep the work here, and resume from it.")
+def fit(approximator: str, level: float, out: Path, checkpoint: Path | None, **options: Any) -> None:
+    """Fit a model to a TABLE with one row per decision."""
+    check_outputs([out, checkpoint], options["table"])
+    from ._inputs import data_and_models
     from ._report import describe_fit
 
     data, models = data_and_models([approximator], **options)
-    model = models[approximator].fit(data)
+    model = models[approximator].fit(data, checkpoint=checkpoint)
     model.save(out)
     click.echo(f"{describe_fit(model, data, level)}\n\nWrote {out}")
 
@@ -71,7 +75,8 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
 
 
 @main.command()
-@table_and_model_options
+@table_options
+@model_options
 @click.option(
     "--approximator",
     multiple=True,
@@ -84,7 +89,7 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
 @click.option("--policy-value/--no-policy-value", default=True, help="Also value each policy, by FQE.")
 @click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
 @jobs_options
-@click.option("--out", type=Path, metavar="FILE", help="A CSV file to write the table to.")
+@click.option("--out", type=Path, metavar="FILE", help="A file to write the table to.")
 @click.option("--report", type=Path, metavar="FILE", help="An HTML page to write.")
 def compare(
     approximator: list[str],
@@ -97,8 +102,9 @@ def compare(
     report: Path | None,
     **options: Any,
 ) -> None:
-    """Compare function classes on a CSV TABLE, by cross-validation within groups."""
+    """Compare function classes on a TABLE, by cross-validation within groups."""
     check_outputs([out, report], options["table"])
+    from ._inputs import data_and_models
     from ._tables import write_table
 
     data, models = data_and_models(approximator, **options)
@@ -123,11 +129,11 @@ def compare(
 
 @main.command()
 @click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
-@click.argument("table", type=EXISTING_FILE)
 @rule_options
+@file_options
 @click.option("--seed", type=click.IntRange(0), help="Of --rule thompson; by default the model's.")
 @click.option("--device", default="cpu", help="auto, cpu or cuda.")
-@click.option("--out", required=True, type=Path, metavar="FILE", help="The CSV file to write.")
+@click.option("--out", required=True, type=Path, metavar="FILE", help="The table to write.")
 def predict(
     model_file: Path,
     table: Path,
@@ -137,15 +143,19 @@ def predict(
     seed: int | None,
     device: str,
     out: Path,
+    **options: Any,
 ) -> None:
-    """Write Q and its interval for every row of a CSV TABLE and every action."""
+    """Write Q and its interval for every row of a TABLE and every action."""
     check_outputs([out], model_file, table)
     import numpy as np
 
-    from ._tables import label_in, read_table, write_table
+    from ._inputs import label_in, take_format
+    from ._reading import read_table
+    from ._tables import write_table
 
     model = nq.load(model_file, device)
-    frame = read_table(table, text=model._schema.text_columns)
+    columns = [*model._schema.names, model._schema.group_column]
+    frame = read_table(table, columns, take_format(options), text=model._schema.text_columns)
     if model._schema.group_column not in frame.columns and len(model.groups_) > 1:
         raise nq.DataError(
             f"{table} has no column {model._schema.group_column!r}, which gives each row's group."
@@ -160,6 +170,43 @@ def predict(
     write_table(out, (lines(q) for _, q in model._posterior_chunks(frame, None)))
     kind = model.posterior(frame[:1]).interval(level).description
     click.echo(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
+
+
+@main.command("wide-to-long")
+@click.option("--action", required=True, metavar="COLUMN,...", callback=names, help="One for each stage.")
+@click.option(
+    "--reward", required=True, metavar="COLUMN,...", callback=names, help="Likewise, or one for the last."
+)
+@click.option(
+    "--state",
+    multiple=True,
+    nargs=2,
+    metavar="NAME COLUMN,...",
+    help="Known before each stage, as in: response ,o1",
+)
+@file_options
+@click.option("--out", required=True, type=Path, metavar="FILE", help="The table to write.")
+def wide_to_long(
+    table: Path,
+    action: list[str],
+    reward: list[str],
+    state: tuple[tuple[str, str], ...],
+    out: Path,
+    **options: Any,
+) -> None:
+    """Turn a TABLE with one row per patient into one with a row per decision."""
+    check_outputs([out], table)
+    from ._inputs import take_format
+    from ._reading import read_table
+    from ._tables import write_table
+
+    states = {new: [name.strip() or None for name in sources.split(",")] for new, sources in state}
+    rewards = reward[0] if len(reward) == 1 else [name or None for name in reward]
+    columns = [*action, *filter(None, reward), *(name for sources in states.values() for name in sources)]
+    frame = read_table(table, columns, take_format(options))
+    long = nq.wide_to_long(frame, action=action, reward=rewards, state=states)
+    write_table(out, [long])
+    click.echo(f"Wrote {out}: {len(long):,} decisions for {len(frame):,} patients", err=True)
 
 
 @main.command()

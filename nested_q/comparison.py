@@ -17,6 +17,7 @@ from tqdm import tqdm
 from ._diagnostics import check_data
 from ._held_out import Outcome, fit_and_predict
 from ._html import captioned, rounded
+from ._parallel import alone
 from ._scores import Fold, policy_values, score
 from .approximators.base import Approximator
 from .errors import DataError, FitWarning, NearTieWarning
@@ -125,7 +126,7 @@ def compare(
             class; True takes `GaussianProcess()`.
         horizon: The steps that this value counts, by default as in `ope.evaluate`. FQE fills in episodes
             that are truncated earlier.
-        n_jobs: Fits to run at once, through joblib.
+        n_jobs: Fits to run at once, through joblib. Under its Dask backend, −1 uses the cluster.
         progress: Show a progress bar on stderr; None shows it on a terminal only.
     """
     _check_models(models)
@@ -207,7 +208,8 @@ def _run(
             tasks = [task for task in every_task if task[0] in names and task not in done]
             results = Parallel(n_jobs, return_as="generator")
             calls = (
-                delayed(fit_and_predict)(models[name], *parts[fold], fold, *options) for name, fold in tasks
+                delayed(alone)(fit_and_predict, models[name], *parts[fold], fold, *options)
+                for name, fold in tasks
             )
             try:
                 for task, outcome in zip(tasks, results(calls) if tasks else (), strict=True):

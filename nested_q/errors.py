@@ -27,3 +27,7 @@ class EvaluationWarning(UserWarning):
 
 class OverlapWarning(EvaluationWarning):
     """Too few logged episodes acted as the evaluated policy would."""
+
+
+class TooLargeError(MemoryError, ValueError):
+    """A job that would not fit in memory, refused before it starts."""

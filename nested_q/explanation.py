@@ -12,8 +12,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ._columns import label_array, position_of
+from ._extras import optional
 from ._html import captioned
+from ._labels import label_array, position_of
 from ._qfunction import chunks
 from .approximators.base import require_choice, require_counts
 from .errors import DataError
@@ -28,11 +29,7 @@ _PERMUTATIONS = 2
 
 
 def _shap() -> ModuleType:
-    try:
-        import shap
-    except ModuleNotFoundError as error:
-        raise ImportError("SHAP values need the shap library: pip install shap") from error
-    return shap
+    return optional("shap", "shap")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,10 +19,11 @@ from tqdm import tqdm
 
 from . import _arviz, _diagnostics, _storage
 from ._bellman import BACKUPS, Backup
-from ._columns import label_array, one_each, position_of
+from ._checkpoint import Checkpoint
 from ._fingerprints import Fingerprints, fingerprints
-from ._fitting import Fitting
-from ._loop import Step
+from ._fitting import Fitting, Line
+from ._labels import label_array, one_each, position_of
+from ._loop import Step, stride
 from ._mask import Rules
 from ._perturbation import has_few_subjects
 from ._qfunction import QFunction, chunks
@@ -119,19 +120,22 @@ class NFQI(BaseEstimator):
         *,
         callbacks: Sequence[Callable[[Progress], bool | None]] = (),
         progress: bool | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> NFQI:
         """Fit afresh. A fit that fails or is interrupted leaves the model as it was.
 
         Args:
             callbacks: Called after each iteration. One that returns True ends the current phase.
             progress: Show a progress bar on stderr; None shows it on a terminal only.
+            checkpoint: A file to keep the work in, about twice a minute. The same call then resumes from it
+                after an interruption, to the same result. It is removed when the fit is done.
         """
         check_settings(self)
         _diagnostics.check_data(data, self.gamma)
         fitting = copy(self)
         # NumPy's idle BLAS threads would spin against torch's.
         with torch.no_grad(), threadpool_limits(1, user_api="blas"):
-            fitting._run(data, callbacks, progress)
+            fitting._run(data, callbacks, progress, checkpoint)
         self.__dict__.update(vars(fitting))
         _diagnostics.warn_of_unseen_actions(data, self._q.supported)
         _diagnostics.warn_if_unconverged(self.history_, self.tol)
@@ -144,23 +148,36 @@ class NFQI(BaseEstimator):
         return self
 
     def _run(
-        self, data: Transitions, callbacks: Sequence[Callable[[Progress], bool | None]], progress: bool | None
+        self,
+        data: Transitions,
+        callbacks: Sequence[Callable[[Progress], bool | None]],
+        progress: bool | None,
+        path: str | os.PathLike[str] | None,
     ) -> None:
         self._schema, self._fitted_with = data.schema, clone(self).get_params(deep=False)
+        checkpoint = None if path is None else Checkpoint(path, self._fitted_with, data)
+        fitting = (checkpoint and checkpoint.read()) or Fitting(self._fitted_with, self._backup, data)
         self._trained_on = fingerprints(data.states, data)
-        fitting, history = Fitting(self._fitted_with, self._backup, data), []
         self._q, self.dynamics_error_ = fitting.q, fitting.dynamics_error
-        for phase in fitting.plan:
-            hidden = None if progress is None else not progress
-            with tqdm(fitting.run(phase), phase.name, leave=False, disable=hidden) as bar:
-                for line in bar:
-                    bar.set_postfix(error=f"{line['error']:.2g}", tol=self.tol, refresh=False)
-                    step = {field.name: line[field.name] for field in fields(Step)}
-                    report = Progress(**step, phase=phase.name, model=self)
-                    answers = [callback(report) for callback in callbacks]
-                    line["stopped"] = any(answers)
-                    history.append(line)
-        self.history_ = pd.DataFrame(history)
+
+        def stops(line: Line) -> bool:
+            bar.set_description(line["phase"], refresh=False)
+            bar.set_postfix(error=f"{line['error']:.2g}", tol=self.tol, refresh=False)
+            bar.update()
+            step = {field.name: line[field.name] for field in fields(Step)}
+            report = Progress(**step, phase=line["phase"], model=self)
+            answers = [callback(report) for callback in callbacks]
+            return any(answers)
+
+        hidden = None if progress is None else not progress
+        with tqdm(initial=len(fitting.history), leave=False, disable=hidden) as bar:
+            while not fitting.is_done:
+                fitting.advance(1 if callbacks else stride(self._q.device), stops)
+                if checkpoint:
+                    checkpoint.write_if_due(fitting)
+        self.history_ = pd.DataFrame(fitting.history)
+        if checkpoint:
+            checkpoint.remove()
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_q")
@@ -211,8 +228,8 @@ class NFQI(BaseEstimator):
 
     def _values(self, states: NDArray[np.float64], groups: NDArray[np.int64]) -> NDArray[np.float64]:
         """(draw, state) values, as the loop takes them."""
-        q = self._draws(states, groups) + self._q.penalty(self._q.allowed(states, groups))
-        return self._backup.value(q).cpu().numpy()
+        allowed = self._q.tensor(self._q.allowed(states, groups))
+        return self._backup.value(self._draws(states, groups), allowed).cpu().numpy()
 
     def _posterior(
         self, states: NDArray[np.float64], groups: NDArray[np.int64], index: pd.Index

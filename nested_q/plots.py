@@ -18,8 +18,8 @@ from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
-from ._columns import codes, position_of
 from ._grid import Grid, Sweep, sweep
+from ._labels import codes, position_of
 from .model import NFQI
 from .posterior import Array, Interval
 from .transitions import Transitions

@@ -10,8 +10,9 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ._arviz import export
-from ._columns import codes, complete, flags, listed, one_each, pick, position_of
+from ._columns import complete, flags, listed, pick
 from ._html import captioned
+from ._labels import codes, one_each, position_of
 from ._mask import require_an_action
 from .approximators.base import Parameter, require_choice
 from .errors import DataError

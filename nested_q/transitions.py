@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -12,11 +11,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from . import _columns, _splits
+from . import _columns, _labels, _splits
 from ._columns import complete, pick, refuse
 from ._html import captioned
 from ._schema import Schema, StateColumn
-from .errors import DataError, DataWarning
+from ._times import check_steps, times
+from .errors import DataError
 
 MAX_ACTIONS = 50
 MAX_GROUPS = 200
@@ -86,16 +86,17 @@ class Transitions:
         categorical = _as_list(categorical)
         _check_options(names, following, categorical, impute, outcomes={"action": action, "reward": reward})
 
-        episodes, when = _columns.identities(pick(frame, episode)), _columns.times(pick(frame, time))
+        episodes, when = _labels.identities(pick(frame, episode)), times(pick(frame, time))
         order = np.lexsort((when, episodes))
         frame, episodes, when = frame.iloc[order], episodes[order], when[order]
         continues = np.r_[episodes[1:] == episodes[:-1], False]
-        _check_times(frame[time], when, continues, episode, links_rows=following is None)
-        for name in (group, subject):
+        check_steps(frame[time], when, continues, episode, links_rows=following is None)
+        group_labels = _group_labels(frame, group, background)
+        groups = Schema((), (), group_labels, group).group_codes(None, frame)
+        subjects = episodes if subject is None else _labels.identities(pick(frame, subject))
+        for name, codes in ((group, groups), (subject, subjects)):
             if name is not None:
-                changes = np.r_[
-                    False, continues[:-1] & (np.diff(_columns.identities(pick(frame, name))) != 0)
-                ]
+                changes = np.r_[False, continues[:-1] & (np.diff(codes) != 0)]
                 remedy = f"Correct it, or give each stretch its own id in {episode!r}."
                 refuse(frame[name], changes, "the value changes to {} within an episode", remedy)
         terminals = np.zeros(len(frame), bool) if terminal is None else _columns.flags(pick(frame, terminal))
@@ -115,10 +116,8 @@ class Transitions:
                 StateColumn.learn(pick(frame, name), also, name in categorical, impute is not None)
                 for name, also in zip(names, explicit, strict=True)
             ),
-            actions=_columns.labels(complete(pick(frame, action)), MAX_ACTIONS, "Bin it into a few actions."),
-            groups=("all",)
-            if group is None and background is None
-            else _group_labels(frame, group, background),
+            actions=_labels.labels(complete(pick(frame, action)), MAX_ACTIONS, "Bin it into a few actions."),
+            groups=group_labels,
             group_column=group,
         )
         states = schema.parse(frame)
@@ -135,13 +134,13 @@ class Transitions:
         return cls(
             schema=schema,
             states=states,
-            actions=_columns.codes(frame[action], schema.actions).astype(np.int64),
+            actions=_labels.codes(frame[action], schema.actions).astype(np.int64),
             rewards=_columns.numbers(complete(pick(frame, reward))),
             next_states=next_states,
             terminals=terminals,
-            groups=schema.group_codes(None, frame),
+            groups=groups,
             episodes=episodes,
-            subjects=episodes if subject is None else _columns.identities(frame[subject]),
+            subjects=subjects,
             imputed=imputed,
             index=frame.index,
             positions=order,
@@ -206,6 +205,13 @@ class Transitions:
             remedy = "Fill it in, mark the row as terminal, or give episodes if it is a truncated last row."
             refuse(later.iloc[:, 0], ~data.usable, "the next state is missing", remedy)
         return data
+
+    @classmethod
+    def from_minari(cls, datasets: Any, *, background: Any = None) -> Transitions:
+        """Take a Minari dataset or the id of a local one, or a mapping from group labels to those."""
+        from ._minari import arrays
+
+        return cls.from_arrays(**arrays(datasets), background=background)
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -313,41 +319,20 @@ def _check_options(
         raise ValueError(f"impute must be None or 'median', not {impute!r}.")
 
 
-def _check_times(
-    column: pd.Series,
-    when: NDArray[np.float64],
-    continues: NDArray[np.bool_],
-    episode: Hashable,
-    links_rows: bool,
-) -> None:
-    step, within = np.diff(when, prepend=np.nan), np.roll(continues, 1)
-    remedy = f"Keep one row for each {episode!r} and {column.name!r}."
-    refuse(column, within & (step == 0), "time {} is repeated within its episode", remedy)
-    if links_rows and within.any():
-        usual = np.median(step[within])
-        gaps = np.flatnonzero(within & (step > 1.5 * usual))
-        if len(gaps) and np.isclose(step[within], usual).mean() > 0.5:
-            warnings.warn(
-                f"Column {column.name!r} skips ahead at row {_columns.plain(column.index[gaps[0]])!r} "
-                f"({len(gaps)} in all). Each gap counts as one step; if rows are missing there, "
-                "start a new episode after it.",
-                DataWarning,
-                stacklevel=3,
-            )
-
-
 def _group_labels(frame: pd.DataFrame, group: Hashable | None, background: Any) -> tuple[Any, ...]:
+    if group is None and background is None:
+        return ("all",)
     if group is None:
         raise DataError(f"The background is {background!r}, but no groups are given. Name the group column.")
-    found = _columns.labels(complete(pick(frame, group)), MAX_GROUPS, "Merge the small groups.")
+    found = _labels.labels(complete(pick(frame, group)), MAX_GROUPS, "Merge the small groups.")
     if background is None and len(found) == 1:
         return found
-    if background not in found:
+    if (first := _labels.find(_columns.plain(background), found)) is None:
         raise DataError(
             f"No row of column {group!r} has the background label {background!r}. "
             f"Set background to one of {_columns.listed(found)}."
         )
-    return tuple(sorted(found, key=lambda label: label != background))
+    return tuple(sorted(found, key=lambda label: label != found[first]))
 
 
 def _state_frame(states: Any, name: str) -> pd.DataFrame:

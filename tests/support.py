@@ -120,7 +120,7 @@ def regression_design(inputs, actions, groups, draws, seed=0):
         counts=counts,
         weights=torch.ones(len(inputs)).double(),
         clusters=np.arange(len(inputs)),
-        perturbation=torch.tensor(noise),
+        noise=torch.tensor(noise),
         twicing=torch.zeros(draws).double(),
     )
 

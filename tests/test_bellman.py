@@ -45,7 +45,8 @@ def test_backups_follow_units_and_ignore_forbidden_actions(backup, seed, shift, 
     q = noise(seed, 20, 5, 3)
     assert_close(backup(q * scale + shift), backup(q) * scale + shift)
     assert_close(backup(q.flip(2)), backup(q))
-    assert_close(backup(torch.cat([q, torch.full((20, 5, 1), -math.inf)], dim=2)), backup(q))
+    allowed = (torch.arange(4) < 3).expand(5, -1)
+    assert_close(backup(torch.cat([q, 9 + noise(0, 20, 5, 1)], dim=2), allowed), backup(q))
 
 
 def test_debiasing_removes_most_optimism_at_ties():
@@ -60,7 +61,7 @@ def test_debiasing_removes_most_optimism_at_ties():
 def test_a_geometric_tail_is_summed_and_anything_else_is_left():
     earlier = torch.tensor([[1.0, 2.0], [1.0, 0.0], [0.0, 0.0]])
     change = torch.tensor([[0.8, 1.6], [0.0, 0.5], [0.0, 0.0]])
-    assert_close(_bellman.remaining_change(change, earlier, 10), torch.tensor([[3.2, 6.4], [0, 0], [0, 0]]))
+    assert_close(_bellman.leap(change.split(1, 1), earlier.split(1, 1), 10), torch.tensor([[4.0], [0], [0]]))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import nested_q as nq
 from benchmarks.calibration import measure, targets
 from benchmarks.calibration.cells import PROBLEMS, Cell
 from benchmarks.problems import GAMMA
-from nested_q import _resumable
+from nested_q._studies import resumable
 from nested_q.approximators import HierarchicalLinear
 
 
@@ -76,9 +76,9 @@ def test_a_run_that_was_cut_off_resumes(tmp_path):
         calls.append(n)
         return {"square": n * n}
 
-    _resumable.run(square, tasks, path, jobs=1)
+    resumable.run(square, tasks, path, jobs=1)
     path.write_text(path.read_text()[:-5])
-    assert _resumable.run(square, tasks, path, jobs=1) == [{"n": n, "square": n * n} for n in range(3)]
+    assert resumable.run(square, tasks, path, jobs=1) == [{"n": n, "square": n * n} for n in range(3)]
     assert calls == [0, 1, 2, 2]
 
 

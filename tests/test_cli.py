@@ -123,9 +123,9 @@ def test_mistakes_get_one_line_and_write_nothing(command, message, folder):
     ("content", "message"),
     [
         (b"", "Cannot read"),
-        (b"a,b\n1,2,3\n", "Expected 2 fields"),
+        (b"kidney,week\n1,2\n1,2,3\n", "Expected 2 fields"),
         (b"a\n\xff\n", "UTF-8"),
-        (b"kidney,kidney\n1,2\n", "2 columns"),
+        (b"patient,Patient ,patient\n1,2,3\n", "2 columns"),
     ],
 )
 def test_unreadable_tables(content, message, folder):

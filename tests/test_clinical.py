@@ -79,7 +79,8 @@ def test_reproduce_clinical_writes_its_tables_and_figures(tmp_path, monkeypatch)
     command = ["reproduce", "clinical", "--quick", "--jobs", "1", "--out", str(tmp_path)]
     assert "Simulated" in CliRunner().invoke(main, command, catch_exceptions=False).stdout
     assert {path.stem for path in tmp_path.glob("*.png")} == {
-        "simulated-figure-6-linear",
+        "simulated-figure-6-linear-NFQI",
+        "simulated-figure-6-linear-FQI",
         "simulated-figure-7",
     }
     majority = pd.read_csv(tmp_path / "simulated-table-1.csv").query("model == 'majority'")

@@ -39,7 +39,7 @@ def on_meta(value):
         return {key: on_meta(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(on_meta, value))
-    if type(value).__module__.startswith("nested_q"):
+    if type(value).__module__.startswith("nested_q") and not isinstance(value, tuple):
         moved = object.__new__(type(value))
         vars(moved).update(on_meta(vars(value)))
         return moved
@@ -64,7 +64,7 @@ def test_an_iteration_stays_on_the_device(approximator, q_range):
         values = (
             _bellman.BACKUPS["debiased"]
             .pessimistic(1)
-            .value(q(data.states, data.groups) + q.penalty(q.allowed(data.states, data.groups)))
+            .value(q(data.states, data.groups), q.tensor(q.allowed(data.states, data.groups)))
         )
     assert (values.device, values.shape) == (META, (10, len(data)))
 

@@ -72,5 +72,5 @@ def test_mistakes(fitted, monkeypatch):
     with pytest.raises(nq.DataError, match="no action None"):
         nq.explain(*fitted, sample=1).importance(baseline="low")
     monkeypatch.setitem(sys.modules, "shap", None)
-    with pytest.raises(ImportError, match="pip install shap"):
+    with pytest.raises(ImportError, match=r"pip install 'nested-q\[shap\]'"):
         nq.explain(*fitted)

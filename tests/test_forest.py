@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,8 @@ def test_frozen_trees_partition_and_sum_as_scikit_learns_do():
     x, y = rng.standard_normal((200, 3)).astype(np.float32), rng.standard_normal(200)
     fitted = [DecisionTreeRegressor(min_samples_leaf=size, random_state=0).fit(x, y) for size in (3, 20, 200)]
     trees = Trees.freeze(fitted, torch.device("cpu"))
-    leaves, hierarchy = trees.leaves(torch.tensor(x).double()), Hierarchy(trees)
+    leaves, hierarchy = trees.leaves(torch.tensor(x).double()).T, Hierarchy(trees)
+    assert replace(trees, grown=()).leaves(torch.tensor(x).double()).T.equal(leaves)
     sums, counts = (
         hierarchy.add_up(torch.bincount(leaves.ravel(), torch.tensor(values).repeat_interleave(3)))
         for values in (y, np.ones(200))

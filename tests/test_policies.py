@@ -85,8 +85,11 @@ def test_each_states_usual_action_survives_chunking():
 
 
 def test_pessimism_by_hand():
-    q = torch.tensor([[[0.0, 1.0, -math.inf]], [[4.0, 1.0, -math.inf]]])
-    assert _bellman.BACKUPS["max"].pessimistic(1).value(q).tolist() == [[1], [2]]
+    q = torch.tensor([[[0.0, 1.0, 9.0]], [[4.0, 1.0, 9.0]]])
+    assert _bellman.BACKUPS["max"].pessimistic(1).value(q, torch.tensor([[True, True, False]])).tolist() == [
+        [1],
+        [2],
+    ]
 
 
 def test_pessimism_steers_away_from_a_state_with_little_data():

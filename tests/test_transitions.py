@@ -214,12 +214,23 @@ def test_a_split_takes_its_share_of_each_group(small):
         trial(small).folds(3)
 
 
-@pytest.mark.parametrize(("column", "label"), [("dose", "LOW"), ("site", " west."), ("dose", "\uff4cow")])
-def test_labels_that_look_alike_are_flagged(column, label):
-    frame = trial_table()
-    frame.loc[0, column] = label
-    with pytest.warns(nq.DataWarning, match=f"{column!r} has labels that look alike.*{label}"):
-        trial(frame)
+@pytest.mark.parametrize("column", ["dose", "site", "kidney"])
+@pytest.mark.parametrize("respell", [str.upper, " {} ".format, "{}\u00a0".format])
+def test_spellings_of_a_label_merge_with_a_notice_unless_they_are_categorical(column, respell):
+    frame, clean = trial_table(), trial()
+    frame.loc[0, column] = respell(frame.loc[0, column])
+    with pytest.warns(nq.DataWarning, match=f"{column!r} spells a label in several ways"):
+        merged = trial(frame)
+    assert merged.schema == clean.schema
+    assert (merged.states == clean.states).all() & (merged.actions == clean.actions).all()
+    if column != "kidney":
+        assert trial(frame.astype({column: "category"})).schema != clean.schema
+
+
+def test_ids_that_look_alike_stay_apart_with_a_notice():
+    frame = trial_table().replace({"patient": {"p2": "P1"}})
+    with pytest.warns(nq.DataWarning, match="'p1', 'P1'"):
+        assert trial(frame).starts.sum() == 40
 
 
 @pytest.mark.parametrize(

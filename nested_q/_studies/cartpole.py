@@ -70,7 +70,7 @@ def tasks(seeds: int, quick: bool) -> Iterator[dict[str, Any]]:
                 yield cell._asdict() | {"seed": 1000 + number, "quick": quick}
 
 
-def _envs(force: float, **settings: Any) -> dict[Any, Any]:
+def simulators(force: float, **settings: Any) -> dict[Any, Any]:
     return {
         group: gymnasium.make_vec(_ENV, _EVALUATIONS, force=push, **settings)
         for group, push in zip(GROUPS, (0, force), strict=True)
@@ -80,7 +80,7 @@ def _envs(force: float, **settings: Any) -> dict[Any, Any]:
 def logged(force: float, background: int, foreground: int, seed: int) -> Transitions:
     """Episodes of random actions, from all along the track."""
     episodes = dict(zip(GROUPS, (background, foreground), strict=True))
-    log = collect(_envs(force, start_position=_LOGGED_START), episodes, seed=seed)
+    log = collect(simulators(force, start_position=_LOGGED_START), episodes, seed=seed)
     return Transitions.from_frame(
         log.rename(columns={f"x{i}": name for i, name in enumerate(STATE)}),
         state=STATE,
@@ -99,7 +99,7 @@ def fit_and_score(
         warnings.simplefilter("ignore", FitWarning)
         model.fit(data, progress=False, **options)
     seconds = time.perf_counter() - start
-    lasted = score(_envs(force), _EVALUATIONS, model, max_steps=steps, seed=1 + (model.seed or 0))
+    lasted = score(simulators(force), _EVALUATIONS, model, max_steps=steps, seed=1 + (model.seed or 0))
     return {
         "seconds": seconds,
         "converged": model.converged_,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import time
 import warnings
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from .._columns import label_array
+from .. import plots
+from .._labels import label_array
 from .._options import approximator
 from ..approximators import HierarchicalLinear
 from ..clinical import simulated_value
@@ -28,13 +31,22 @@ _GAMMA = 0.9
 _REPLICATES = 2000
 
 
-def model_file(folder: Path, cohort: str, model: str, algorithm: str) -> Path:
-    return folder / "models" / f"{cohort}-{model}-{algorithm}.nq"
+def _heatmaps(model: NFQI, data: Transitions, title: str) -> str:
+    """As text, since it is drawn where the model was fitted, which may be another machine."""
+    figure, picture = Figure(figsize=(13, 4.5), layout="constrained"), io.BytesIO()
+    figure.suptitle(title)
+    for group, ax in zip(
+        data.group_labels, figure.subplots(1, len(data.group_labels), squeeze=False).flat, strict=True
+    ):
+        plots.policy(model, data, "potassium", "creatinine", group, ax=ax)
+        ax.set_title(f"{group}; other columns at the group's median")
+    figure.savefig(picture, format="png", dpi=100)
+    return base64.b64encode(picture.getvalue()).decode()
 
 
 def trial(
     data: Transitions,
-    folder: Path,
+    source: str,
     is_simulated: bool,
     *,
     cohort: str,
@@ -44,7 +56,7 @@ def trial(
     folds: int,
     quick: bool,
 ) -> dict[str, Any]:
-    """A fold's model recommends for its held-out patients. That of all patients is kept, and explained."""
+    """A fold's model recommends for its held-out patients. That of all patients is drawn and explained."""
     train, test = (data, data) if fold is None else list(data.folds(folds))[fold]
     fitted = NFQI(approximator(model), gamma=_GAMMA, scheme=ALGORITHMS[algorithm], device="cpu")
     if quick:
@@ -61,9 +73,7 @@ def trial(
     if fold is not None:
         chosen = fitted.predict(test.states, label_array(data.group_labels)[test.groups])
         return found | {"positions": test.positions.tolist(), "recommended": chosen.tolist()}
-    path = model_file(folder, cohort, model, algorithm)
-    path.parent.mkdir(exist_ok=True)
-    fitted.save(path)
+    found["picture"] = _heatmaps(fitted, data, f"{source}: the policy of {algorithm}, {model} class")
     if algorithm == "NFQI":
         explained = explain(fitted, data, sample=2 if quick else 30, reference=2 if quick else 10)
         found["shap"] = explained.importance()["Q"].rename("shap").reset_index().to_dict("records")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -12,10 +13,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from .. import plots
+from .._files import replacing
 from .._options import APPROXIMATORS
 from ..clinical import Cohort, simulated_value
 from ..explanation import _shap
-from ..model import NFQI, load
 from ..transitions import Transitions
 from . import clinical as study
 from .results import write
@@ -23,17 +24,6 @@ from .resumable import run
 
 _KEYS = ["model", "algorithm"]
 _MOST_COLUMNS = 10
-
-
-def _heatmaps(models: dict[str, NFQI], data: Transitions, title: str) -> Figure:
-    figure = Figure(figsize=(13, 8), layout="constrained")
-    figure.suptitle(title)
-    panels = figure.subplots(len(models), len(data.group_labels), squeeze=False)
-    for (algorithm, model), row in zip(models.items(), panels, strict=True):
-        for group, ax in zip(data.group_labels, row, strict=True):
-            plots.policy(model, data, "potassium", "creatinine", group, ax=ax)
-            ax.set_title(f"{algorithm}, {group}; other columns at the group's median")
-    return figure
 
 
 def _importances(shap: pd.DataFrame, title: str) -> Figure:
@@ -83,7 +73,7 @@ def reproduce(cohort: Cohort, folder: Path, quick: bool, jobs: int) -> Iterator[
         for fold in (None, *range(folds))
     ]
     yield f"{str(cohort).splitlines()[0]}. {len(tasks)} fits; run this again to resume."
-    results = run(partial(study.trial, data, folder, is_simulated), tasks, folder / "fits.jsonl", jobs)
+    results = run(partial(study.trial, data, cohort.source, is_simulated), tasks, folder / "fits.jsonl", jobs)
     fits = pd.DataFrame(results)
     agreement, values = _held_out_tables(cohort, data, fits, quick)
     tables = {
@@ -99,11 +89,9 @@ def reproduce(cohort: Cohort, folder: Path, quick: bool, jobs: int) -> Iterator[
         logged = simulated_value(seed=1).reset_index().assign(model="clinician", algorithm="none")
         tables["true-value"] = pd.concat([logged, truths[truths["fold"].isna()].drop(columns="fold")])
     figures = {"figure-7": _importances(tables["shap"], f"{cohort.source}: what NFQI's Q depends on")}
-    for model in APPROXIMATORS:
-        fitted = {one: load(study.model_file(folder, stamp, model, one)) for one in study.ALGORITHMS}
-        figures[f"figure-6-{model}"] = _heatmaps(
-            fitted, data, f"{cohort.source}: policies of the {model} class"
-        )
+    for fit in fits.dropna(subset="picture").itertuples():
+        with replacing(folder / f"{name}-figure-6-{fit.model}-{fit.algorithm}.png") as stream:
+            stream.write(base64.b64decode(fit.picture))
     yield f"{cohort.source}, agreement with the logged actions:\n{agreement.round(2).to_string(index=False)}"
     yield write(
         folder,

@@ -9,6 +9,8 @@ from pathlib import Path
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from .._parallel import alone
+
 
 def _line(trial: Callable[..., dict], task: dict) -> str:
     return json.dumps(task | trial(**task)) + "\n"
@@ -28,7 +30,7 @@ def run(trial: Callable[..., dict], tasks: Sequence[dict], path: Path, jobs: int
     with path.open("a", buffering=1) as stream:
         stream.truncate(path.read_bytes().rfind(b"\n") + 1)  # A line that was cut off has no newline.
         done = set(map(key, _read(path)))
-        calls = [delayed(_line)(trial, task) for task in tasks if key(task) not in done]
+        calls = [delayed(alone)(_line, trial, task) for task in tasks if key(task) not in done]
         for line in tqdm(
             Parallel(jobs, return_as="generator_unordered")(calls), total=len(calls), disable=None
         ):

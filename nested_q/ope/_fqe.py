@@ -11,9 +11,9 @@ from scipy.special import log_ndtr
 from sklearn.base import clone
 from threadpoolctl import threadpool_limits
 
-from .. import _problem, approximators
+from .. import _problem, _resources, approximators
 from .._diagnostics import check_data
-from .._loop import iterate
+from .._loop import Loop, stride
 from .._mask import Mask
 from .._perturbation import Perturbation
 from .._qfunction import QFunction, chunks
@@ -77,6 +77,11 @@ class Settings(NamedTuple):
         return cls(approximator, draws, resolve_device(device))
 
 
+def _expectation(q: torch.Tensor, policy: torch.Tensor | None) -> torch.Tensor:
+    assert policy is not None
+    return (q.transpose(1, 2) * policy.T.contiguous()).sum(1)
+
+
 @torch.no_grad()
 def fit(log: Log, settings: Settings, rng: np.random.Generator) -> Fit:
     data = _timed(log)
@@ -90,22 +95,28 @@ def fit(log: Log, settings: Settings, rng: np.random.Generator) -> Fit:
         n_draws=settings.draws,
         device=settings.device,
     )
-    perturbation = Perturbation.draw(data, "episode", q.n_draws, rng)
-    rows = Rows.logged(data, perturbation)
     horizon = min(log.horizon, 1 / (1 - log.gamma)) if log.gamma < 1 else log.horizon
-    problem = _problem.build(rows, phase, q, twicing=_TWICING, gamma=log.gamma, horizon=horizon, q_range=None)
+    precision = _resources.precision(settings.approximator, data, q.n_draws, horizon, _TOLERANCE)
+    _resources.require_memory_to_fit(settings.approximator, data, q.n_draws, precision, q.device)
+    perturbation = Perturbation.draw(data, "episode", q.n_draws, rng)
     # The policy may take an action that no row did. Its Q is then the prior's, not ruled out.
-    problem = replace(problem, successors=replace(problem.successors, offset=None))
-    chances = problem.rewards.new_empty(len(problem.successors.inputs), len(data.action_labels))
-    chances[problem.successors.of_row] = q.tensor(log.next_policy[data.usable][rows.order(phase)])
-
-    def expectation(next_q: torch.Tensor) -> torch.Tensor:
-        return (next_q * chances).sum(2)
-
+    problem = _problem.build(
+        Rows.logged(data, perturbation),
+        phase,
+        q,
+        twicing=_TWICING,
+        gamma=log.gamma,
+        horizon=horizon,
+        q_range=None,
+        precision=precision,
+        policy=log.next_policy[data.usable],
+    )
     fitted, max_iter = clone(settings.approximator), min(5000, round(20 * horizon) + 50)
     with threadpool_limits(1, user_api="blas"):
-        *_, last = iterate(fitted, problem, expectation, rng, tol=_TOLERANCE, max_iter=max_iter)
-    noise = perturbation.noise[:, perturbation.clusters[data.starts]]
+        loop = Loop(fitted, problem, _expectation, rng, tol=_TOLERANCE, max_iter=max_iter)
+        while not loop.is_done:
+            *_, last = loop.advance(stride(q.device))
+    noise = perturbation.noise[:, perturbation.clusters[data.starts]].astype(float)
     return Fit(replace(q, stages=[(phase, fitted)]), last.converged, -log_ndtr(-noise))
 
 
