@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint gpu notebooks
+.PHONY: demo test lint docs wheel gpu notebooks build/typed
 
 demo: .venv/installed
 	$(BIN)/nested-q demo
@@ -10,13 +10,21 @@ demo: .venv/installed
 test: .venv/installed-extras
 	$(BIN)/python -m pytest --numprocesses 2
 
-# mypy does not follow the package-dir mapping, so it reads a tree of links.
-lint: .venv/installed-extras
+# mypy and mkdocstrings do not follow the package-dir mapping, so they read a copy in the installed layout.
+build/typed:
+	rm -rf $@ && mkdir -p $@
+	cp -Rp nested_q $@/ && cp -Rp approximators envs $@/nested_q/
+
+lint: .venv/installed-extras build/typed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed/nested_q
-	ln -s $(CURDIR)/nested_q/* $(CURDIR)/approximators $(CURDIR)/envs build/typed/nested_q/
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p nested_q
+
+docs: .venv/installed-extras build/typed
+	$(BIN)/mkdocs build
+
+wheel: .venv/installed-extras
+	.ci/check-wheel
 
 gpu: .venv/installed-extras
 	$(BIN)/python -m pytest -m cuda

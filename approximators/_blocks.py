@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_CPU_SPAN, _GPU_SPAN = 2**20, 2**27
+_CPU_SPAN, _GPU_SPAN = 2**21, 2**27
 """Numbers."""
 
 

@@ -13,7 +13,7 @@ from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot
 
-from ._blocks import block_size, from_blocks, in_spans, spans, to_blocks
+from ._blocks import from_blocks, in_spans, spans, to_blocks
 from ._regression import location_and_scale
 from ._trees import Hierarchy, Trees
 from .base import Approximator, Design, Size, require_counts
@@ -168,10 +168,14 @@ class _Term:
         self.extra = sums * twicing[self.block, None]
 
     def fill(self, targets: Tensor) -> Tensor:
-        own = self._sums(targets * self.bootstrap).add_(self.extra).mul_(self.inverse_weight)
+        """The old fit is no longer needed, and lends its memory."""
+        weighted = torch.mul(targets, self.bootstrap, out=self.fitted)
+        own = self._sums(weighted).add_(self.extra).mul_(self.inverse_weight)
         self.values = self.hierarchy.pass_down(own, self.inherited)
-        self.fitted = _average(self.bags, self.values.flatten(0, 1))
-        return self.fitted
+        for rows in spans(slice(0, len(self.arms)), weighted[:, 0].numel(), weighted.device):
+            weighted[:, rows] = _average(self.bags[:, rows], self.values.flatten(0, 1))
+        self.fitted = weighted
+        return weighted
 
 
 def _average(bags: Tensor, values: Tensor) -> Tensor:
@@ -234,15 +238,15 @@ class RandomForest(Approximator):
             for name in _TERMS
             for component in design.components
         }
+        self._residuals = torch.empty_like(bootstrap)
         self._trees: dict[str, Trees] = {}
         self._state = {"draws": torch.tensor(design.n_draws, device=design.inputs.device)}
         self._n_draws = design.n_draws
 
     def _sweep(self, targets: Tensor, regrow: bool = False, final: bool = False) -> Tensor:
         """Refit each forest to what the others leave of the (..., row) targets. Gives the residuals."""
-        rows, size = targets.shape[-1], block_size(self._n_draws, _BLOCKS)
-        residuals = targets.new_empty((_BLOCKS, rows, size), dtype=torch.float32)
-        for span in spans(slice(0, rows), self._n_draws, targets.device):
+        residuals = self._residuals
+        for span in spans(slice(0, residuals.shape[1]), self._n_draws, targets.device):
             standard = (targets[..., span] - self._state["centre"]).div_(self._state["unit"])
             residuals[:, span] = to_blocks(standard.expand(self._n_draws, -1), _BLOCKS).mT
         for term in self._terms.values():
@@ -252,7 +256,6 @@ class RandomForest(Approximator):
             partial = residuals[:, term.rows]
             if term.fitted is not None:
                 partial.add_(term.fitted)
-                term.fitted = None
             if regrow:
                 term.grow(partial.mean((0, 2)), self, final, self._rng)
                 self._trees[name] = term.trees

@@ -8,7 +8,6 @@ import click
 import pandas as pd
 
 import nested_q as nq
-from nested_q._options import APPROXIMATORS
 from nested_q._studies import cartpole
 from nested_q._studies.results import mean_and_margin
 from nested_q._studies.resumable import run
@@ -20,17 +19,13 @@ from .study import study_command
 
 _FORCE = 5
 _DOSING_SETS = 50
-_SEEDS = {"joint": 20, "pooled": 5, "separate": 5, "10 foreground episodes": 5} | dict.fromkeys(
-    APPROXIMATORS, 5
-)
+_SEEDS = {"joint": 20, "pooled": 4, "separate": 4, "10 foreground episodes": 4}
 
 
 def cartpole_trial(variant: str, seed: int) -> dict:
     data = cartpole.logged(_FORCE, 200, 10 if variant == "10 foreground episodes" else 50, seed)
     model = nq.NFQI(BayesianNeural(), gamma=0.99, q_range=(-1, 0), dynamics=GaussianProcess(), seed=seed)
-    if variant in APPROXIMATORS:
-        model = cartpole.model_free(variant, seed=seed)
-    elif variant in ("pooled", "separate"):
+    if variant in ("pooled", "separate"):
         model.set_params(scheme=variant)
     return cartpole.fit_and_score(model, data, _FORCE)
 

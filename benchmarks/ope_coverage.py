@@ -15,16 +15,14 @@ from .study import study_command
 _DATA_SETS = 200
 _EPISODES = 200
 _SPARSE = study.TASKS["sparse gridworld"]
-_WINDY = _SPARSE._replace(settings={"dense": True, "wind": 0.2})
-_CASES = {
-    "sparse, defaults": (_SPARSE, {}),
-    "dense and windy, linear FQE": (_WINDY, {"approximator": HierarchicalLinear()}),
-}
+_CASES = {"sparse": _SPARSE, "dense and windy": _SPARSE._replace(settings={"dense": True, "wind": 0.2})}
 
 
 def trial(case: str, seed: int) -> dict:
-    task, options = _CASES[case]
-    table = study.estimates(task, study.logged(task, _EPISODES, seed), seed, **options)
+    task = _CASES[case]
+    table = study.estimates(
+        task, study.logged(task, _EPISODES, seed), seed, approximator=HierarchicalLinear()
+    )
     truth = study.exact_value(task)
     gain = truth - study.exact_value(task._replace(policy=task.behavior))
     figures = table[["estimator"]].assign(

@@ -127,11 +127,12 @@ class Loop:
         self._bound: list[Callable[[], Tensor]] = []
         self._values = [self._first_values(states) for states in self._spans]
         self._changes: list[Tensor] = []
+        self._buffer: Tensor | None = None
         self._iteration, self._calm, self._error, self._excess = 0, 0, math.inf, 0.0
         self.is_done = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bound": []}
+        return {**vars(self), "_bound": [], "_buffer": None}
 
     def _value(self, q: Tensor, states: slice) -> Tensor:
         choices = self._problem.successors.choices
@@ -148,7 +149,8 @@ class Loop:
     def _targets(self) -> tuple[Tensor, Tensor, Tensor]:
         """(draw, row) targets for the approximator, and each draw's lowest and highest Bellman target."""
         problem, of_row = self._problem, self._problem.successors.of_row
-        values = torch.cat(self._values, dim=1)
+        # Fresh memory of this size costs more than the arithmetic on it.
+        values = self._buffer = torch.cat(self._values, dim=1, out=self._buffer)
         if of_row is not None:
             values = values.gather(1, of_row.expand(len(values), -1))
         targets = _bellman.targets(problem.rewards, problem.discounts, values, problem.q_range, out=values)
@@ -163,7 +165,6 @@ class Loop:
             self._bound, self._changes, self._calm, self._error = [], [], 0, math.inf
             self._approximator.tune(targets.mean(0).double(), final=not self._pending)
         self._approximator.refit(targets)
-        del targets
         self._bound = self._bound or [_bind(self._approximator, self._problem, at) for at in self._spans]
         self._calm += 1
         sums, changes = [], []

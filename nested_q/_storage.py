@@ -145,4 +145,6 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         )
     errors = decode(manifest["dynamics_error"], ())
     history = pd.DataFrame(manifest["history"])
+    if not history["chosen"].any():
+        raise ModelFileError("Its history is damaged.")
     return Contents(settings, schema, q, history, errors and pd.DataFrame(errors), arrays["trained_on"])

@@ -212,3 +212,17 @@ def test_reproduce_ope_writes_errors_against_the_truth(folder, monkeypatch):
     lines, errors = (pd.read_csv(f"results/{name}.csv") for name in ("estimates", "errors"))
     assert errors["estimator"].nunique() == 12
     assert_allclose(errors["mse"][:12], (lines["value"][:12] - 0.219714188) ** 2, atol=1e-8)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    assert "pip install 'nested-q[dask]'" in run(f"{COMPARE} --scheduler 127.0.0.1:1", succeeds=False).stderr
+
+
+def test_a_fit_loads_only_the_libraries_that_it_uses():
+    program = (
+        "import sys, nested_q.cli; nested_q.cli.main(sys.argv[1:], standalone_mode=False); "
+        "assert not {'pyro', 'gpytorch', 'arviz', 'matplotlib', 'duckdb'} & set(sys.modules)"
+    )
+    command = [sys.executable, "-c", program, *FIT.replace("linear", "forest").split(), "--draws", "4"]
+    assert subprocess.run(command, check=False).returncode == 0

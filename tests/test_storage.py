@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.kernel_approximation import RBFSampler
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, PolynomialFeatures, SplineTransformer
-from support import QUICK, trial, trial_table
+from support import QUICK, ROOT, trial, trial_table
 
 import nested_q as nq
 from nested_q.approximators import HierarchicalLinear
@@ -118,6 +118,50 @@ def test_damage_is_an_error_or_harmless(model, saved):
             else:
                 assert_array_equal(loaded.posterior(FRAME).draws, model.posterior(FRAME).draws)
     assert refused > 250
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_files_of_format_version_1_predict_what_they_did(name):
+    folder = ROOT / "tests" / "fixtures" / "version-1"
+    expected = pd.read_csv(folder / "expected.csv").query("model == @name")
+    found = nq.load(folder / f"{name}.nq").posterior(expected)
+    assert_allclose(np.c_[found.mean, found.sd], expected.filter(regex="^(mean|sd) "), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_damage_behind_a_sound_checksum_is_refused_or_gives_a_model_that_works(name, tmp_path):
+    rng, refused = np.random.default_rng(0), 0
+    with zipfile.ZipFile(ROOT / "tests" / "fixtures" / "version-1" / f"{name}.nq") as archive:
+        members = {member: archive.read(member) for member in archive.namelist()}
+    manifest = json.loads(members["manifest.json"])
+    damages = [
+        {"manifest.json": json.dumps(manifest | {key: value})}
+        for key in manifest
+        for value in (None, -1, 10**12, "x", [[]])
+    ]
+    for member, content in members.items():
+        other = list(members.values())[rng.integers(len(members))]
+        damages += [{member: new} for new in (b"", content[:-3], content.replace(b"(", b"(9", 1), other)]
+    for damage in damages:
+        with zipfile.ZipFile(tmp_path / "m.nq", "w") as archive:
+            for member, content in (members | damage).items():
+                archive.writestr(member, content)
+        try:
+            loaded = nq.load(tmp_path / "m.nq")
+        except nq.ModelFileError:
+            refused += 1
+        else:
+            assert np.isfinite(loaded.posterior(FRAME[:3], "renal").mean).all(), damage
+            assert len(loaded.history_)
+    assert refused > 0.75 * len(damages)
+
+
+def test_a_file_that_would_unpack_too_far_is_refused_unread(model, saved, monkeypatch):
+    monkeypatch.setattr("nested_q._storage.MAX_UNPACKED", 10**6)
+    with zipfile.ZipFile(saved, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("padding.npy", bytes(2 * 10**6))
+    with pytest.raises(nq.ModelFileError, match="would unpack to"):
+        nq.load(saved)
 
 
 class Trap:

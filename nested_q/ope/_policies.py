@@ -11,8 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from .._columns import listed, numbers, plain, refuse
-from .._labels import _sort_key
-from .._labels import label_array
+from .._labels import _sort_key, label_array
 from ..errors import DataError
 from ..model import NFQI
 from ..transitions import Transitions
