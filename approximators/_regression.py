@@ -87,7 +87,9 @@ class Regression:
     def __init__(self, design: Design, features: Tensor | Sequence[Tensor]) -> None:
         self.design, self._are_alike = design, isinstance(features, Tensor)
         groups = range(design.n_components)
-        self.features = [features[design.rows(c) if self._are_alike else c] for c in groups]
+        self.features = [
+            features[design.rows(c)] if isinstance(features, Tensor) else features[c] for c in groups
+        ]
         self._offsets = [design.rows(component).start for component in groups]
         ends, width = design.counts.cumsum().tolist(), max(design.n_draws, self.features[-1].shape[1])
         self.cells = [

@@ -135,9 +135,8 @@ class _Term:
             embedding_bag(bags, values.flatten(0, 1), mode="sum", per_sample_weights=splits.float())
             for bags, splits in zip(self.bags, splitting, strict=True)
         )
-        held_out = sum(votes, next(votes)) / sum(
-            splits.sum(1, keepdim=True) for splits in splitting
-        ).clamp_min(1)
+        voters = (splits.sum(1, keepdim=True) for splits in splitting)
+        held_out = sum(votes, next(votes)) / sum(voters, next(voters)).clamp_min(1)
         return (self.weights[:, None] * (targets[:, None] - held_out).square()).double()
 
     def _choose_shrinkage(

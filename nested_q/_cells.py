@@ -50,6 +50,7 @@ def _converted(column: pd.Series, decimal: str, points_are_decimal: bool) -> pd.
     if len(values) and values.str.lower().isin(_BOOLEANS).all():
         return column.str.lower().map(_BOOLEANS)
     is_plain = values.str.fullmatch(r"[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?") & points_are_decimal
+    is_plain |= values.str.fullmatch(r"[-+]?inf(?:inity)?", case=False)
     is_number = values.str.fullmatch(_number(decimal)) | is_plain
     if is_number.mean() <= 0.5:
         return column

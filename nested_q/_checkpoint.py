@@ -46,7 +46,7 @@ class Checkpoint:
         self._due = time.monotonic()
 
     def _sign(self, stream: BinaryIO) -> bytes:
-        return hashlib.file_digest(stream, lambda: hmac.new(self._key, digestmod="sha256")).digest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, lambda: hmac.new(self._key, digestmod="sha256")).digest()  # type: ignore[call-overload]
 
     def read(self) -> Fitting | None:
         if not self._path.exists():

@@ -52,6 +52,19 @@ def identities(column: pd.Series) -> NDArray[np.int64]:
     return np.argsort(sorted(range(len(ids)), key=keys.__getitem__))[first_seen]
 
 
+def _warn_of_look_alikes(name: Hashable, chosen: Sequence[Any]) -> None:
+    stems = pd.Series(
+        {label: folded(label).strip(" .,;:!?'\"") for label in chosen if isinstance(label, str)}
+    )
+    if len(alike := stems.index[stems.duplicated(keep=False)]):
+        warnings.warn(
+            f"Column {name!r} has labels that look alike, and count as different: {listed(alike)}. "
+            "If they mean the same, correct them.",
+            DataWarning,
+            stacklevel=3,
+        )
+
+
 def labels(column: pd.Series, most: int, remedy: str) -> tuple[Any, ...]:
     """The distinct values, sorted. Spellings merge into the commonest, except in a pandas Categorical."""
     counts = {plain(label): count for label, count in column.value_counts().items() if count}
@@ -76,6 +89,8 @@ def labels(column: pd.Series, most: int, remedy: str) -> tuple[Any, ...]:
             stacklevel=2,
         )
     chosen = [first for first, *_ in spellings.values()]
+    if not is_exact:
+        _warn_of_look_alikes(column.name, chosen)
     if merged and all(isinstance(meaning, bool) for meaning in spellings):
         chosen = list(spellings)
     return tuple(sorted(chosen, key=_sort_key))

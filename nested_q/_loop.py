@@ -187,7 +187,8 @@ class Loop:
 
     def advance(self, iterations: int = 1) -> list[Step]:
         """Only the last of these iterations can end the loop."""
-        problem, tuned, sums = self._problem, [], []
+        problem, tuned = self._problem, []
+        sums: list[Tensor] = []
         first = self._iteration + 1
         while len(sums) < iterations and self._iteration < self._max_iter:
             pending = self._pending

@@ -90,7 +90,7 @@ def _read_text(path: Path, wanted: Collection[Hashable], encoding: str) -> pd.Da
 def _read_sheet(path: Path, wanted: Collection[Hashable], sheet: str | None) -> pd.DataFrame:
     with pd.ExcelFile(path, engine="openpyxl") as book:
         options: dict[str, Any] = {"header": None, "dtype": str, "na_filter": False}
-        heads = book.parse([sheet] if sheet else None, nrows=_HEAD, **options)
+        heads = pd.read_excel(book, [sheet] if sheet else None, nrows=_HEAD, **options)
         found = {name: _header(head.to_numpy(), wanted) for name, head in heads.items()}
         most = max(fit[0] for fit, _ in found.values())
         name, *rivals = [name for name, (fit, _) in found.items() if fit[0] == most]
@@ -98,7 +98,7 @@ def _read_sheet(path: Path, wanted: Collection[Hashable], sheet: str | None) -> 
             raise ValueError(
                 f"its sheets {listed([name, *rivals])} all hold the columns. Name one with --sheet."
             )
-        cells, position = book.parse(name, **options), found[name][1]
+        cells, position = pd.read_excel(book, name, **options), found[name][1]
     if not len(cells):
         raise ValueError("it is empty.")
     _notice_title(path, cells.to_numpy()[:position])

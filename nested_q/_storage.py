@@ -118,7 +118,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     # Reading a member whole makes zipfile verify its checksum.
     arrays = {
         name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
-        for name in set(manifest["arrays"])
+        for name in dict.fromkeys(manifest["arrays"])
     }
     settings = decode(manifest["settings"], classes)
     schema = Schema(
@@ -127,6 +127,12 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         groups=decode(manifest["groups"], ()),
         group_column=decode(manifest["group_column"], ()),
     )
+    # The probe below does not read these two.
+    supported, trained_on = arrays["supported"], arrays["trained_on"]
+    if supported.dtype != bool or supported.shape != (len(schema.groups), len(schema.actions)):
+        raise ModelFileError("Its table of supported actions is damaged.")
+    if trained_on.dtype != np.uint64:
+        raise ModelFileError("Its record of the training episodes is damaged.")
     stages = []
     for stage, phase in enumerate(phases(settings["scheme"], len(schema.groups))):
         prefix = f"{stage}/"
@@ -135,9 +141,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         approximator.set_state({name: torch.as_tensor(array, device=device) for name, array in own.items()})
         stages.append((phase, approximator))
     scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
-    q = QFunction(
-        scaler, stages, arrays["supported"], Mask(settings["forbid"], schema), manifest["draws"], device
-    )
+    q = QFunction(scaler, stages, supported, Mask(settings["forbid"], schema), manifest["draws"], device)
     expected = arrays["probe"]
     if not np.allclose(_probe(q), expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=True):
         raise ModelFileError(
@@ -147,4 +151,4 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     history = pd.DataFrame(manifest["history"])
     if not history["chosen"].any():
         raise ModelFileError("Its history is damaged.")
-    return Contents(settings, schema, q, history, errors and pd.DataFrame(errors), arrays["trained_on"])
+    return Contents(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on)

@@ -200,7 +200,9 @@ def wide_to_long(
     from ._reading import read_table
     from ._tables import write_table
 
-    states = {new: [name.strip() or None for name in sources.split(",")] for new, sources in state}
+    states: dict[Any, Any] = {
+        new: [name.strip() or None for name in sources.split(",")] for new, sources in state
+    }
     rewards = reward[0] if len(reward) == 1 else [name or None for name in reward]
     columns = [*action, *filter(None, reward), *(name for sources in states.values() for name in sources)]
     frame = read_table(table, columns, take_format(options))

@@ -125,7 +125,7 @@ def test_mistakes_get_one_line_and_write_nothing(command, message, folder):
         (b"", "Cannot read"),
         (b"kidney,week\n1,2\n1,2,3\n", "Expected 2 fields"),
         (b"a\n\xff\n", "UTF-8"),
-        (b"patient,Patient ,patient\n1,2,3\n", "2 columns"),
+        (b"kidney,Kidney ,kidney\n1,2,3\n", "2 columns"),
     ],
 )
 def test_unreadable_tables(content, message, folder):

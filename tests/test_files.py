@@ -176,6 +176,23 @@ def test_a_stray_word_and_rival_sheets_are_refused(clean, tmp_path):
     assert_same(read(path, sheet="New"), clean)
 
 
+@pytest.mark.parametrize("word", ["inf", "-Infinity"])
+def test_an_infinite_number_does_not_make_categories(clean, word, tmp_path):
+    strayed = clean.astype({"age": object})
+    strayed.loc[7, "age"] = word
+    (path := tmp_path / "table.csv").write_text(text(strayed))
+    with pytest.raises(nq.DataError, match="'age', row 7: the value is infinite"):
+        read(path)
+
+
+def test_a_label_with_stray_punctuation_gets_a_notice(clean):
+    strayed = clean.copy()
+    strayed.loc[7, "dose_change"] += "."
+    with pytest.warns(nq.DataWarning, match="look alike"):
+        data = nq.Transitions.from_frame(strayed, **ROLES)
+    assert len(data.action_labels) == clean["dose_change"].nunique() + 1
+
+
 @pytest.mark.parametrize("name", ["table.xlsx", "table.parquet", "table.csv.gz", "table.xls"])
 def test_a_damaged_file_gets_one_line(name, tmp_path):
     (tmp_path / name).write_bytes(b"\x1f\x8b\x08 not what its name says")

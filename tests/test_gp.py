@@ -85,6 +85,7 @@ def test_the_quick_mean_uses_gpytorchs_kernel(kernel):
     assert_allclose(model.quick_mean(0)(logged), model.predict(logged, 0).mean(0), atol=1e-3)
 
 
+@torch.no_grad()
 def test_a_tiny_lengthscale_can_be_factored():
     """The search for lengthscales can pass through one, where points differ only in other inputs."""
     rng, model = np.random.default_rng(0), GaussianProcess()

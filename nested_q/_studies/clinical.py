@@ -67,7 +67,7 @@ def trial(
         fitted.fit(train, progress=False)
     found: dict[str, Any] = {"seconds": time.perf_counter() - start, "converged": fitted.converged_}
     if is_simulated:
-        steps = {} if fold is None else {"horizon": HORIZON}
+        steps: dict[str, Any] = {} if fold is None else {"horizon": HORIZON}
         truth = simulated_value(fitted, gamma=_GAMMA, patients=50 if quick else 5000, seed=1, **steps)
         found["truth"] = truth.reset_index().to_dict("records")
     if fold is not None:
