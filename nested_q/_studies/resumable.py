@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def run(trial: Callable[..., dict], tasks: Sequence[dict], path: Path, jobs: int
         return tuple(line[name] for name in tasks[0])
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", buffering=1) as stream:
+    with path.open("a", buffering=1) as stream, warnings.catch_warnings():
+        # joblib replaces a worker whose heap has grown, between two tasks. Nothing is lost.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
         stream.truncate(path.read_bytes().rfind(b"\n") + 1)  # A line that was cut off has no newline.
         done = set(map(key, _read(path)))
         calls = [delayed(alone)(_line, trial, task) for task in tasks if key(task) not in done]
