@@ -17,10 +17,10 @@ from .errors import DataError, DataWarning
 
 
 def folded(label: Any) -> Any:
-    """Text without its letter case and spacing."""
-    return (
-        " ".join(unicodedata.normalize("NFKC", label).casefold().split()) if isinstance(label, str) else label
-    )
+    """Text without its letter case and spacing. Fixed-width exports pad with NUL."""
+    if not isinstance(label, str):
+        return label
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("\0", " ").split())
 
 
 def _meanings(labels: Sequence[Any]) -> list[Any]:

@@ -215,7 +215,7 @@ def test_a_split_takes_its_share_of_each_group(small):
 
 
 @pytest.mark.parametrize("column", ["dose", "site", "kidney"])
-@pytest.mark.parametrize("respell", [str.upper, " {} ".format, "{}\u00a0".format])
+@pytest.mark.parametrize("respell", [str.upper, " {} ".format, "{}\u00a0".format, "{}\0".format])
 def test_spellings_of_a_label_merge_with_a_notice_unless_they_are_categorical(column, respell):
     frame, clean = trial_table(), trial()
     frame.loc[0, column] = respell(frame.loc[0, column])
