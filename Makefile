@@ -10,15 +10,16 @@ demo: .venv/installed
 test: .venv/installed-extras
 	$(BIN)/python -m pytest --numprocesses 2
 
-# mypy and mkdocstrings do not follow the package-dir mapping, so they read a copy in the installed layout.
+# mypy, import-linter and mkdocstrings do not follow the package-dir mapping, so they read a copy in the installed layout.
 build/typed:
 	rm -rf $@ && mkdir -p $@
-	cp -Rp nested_q $@/ && cp -Rp approximators envs $@/nested_q/
+	cp -Rp nested_q pyproject.toml $@/ && cp -Rp approximators envs $@/nested_q/
 
 lint: .venv/installed-extras build/typed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../mypy -p nested_q
+	cd build/typed && ../../$(BIN)/lint-imports --no-cache --no-logo
 
 docs: .venv/installed-extras build/typed
 	$(BIN)/mkdocs build

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 _CPU_SPAN, _GPU_SPAN = 2**21, 2**27
-"""Numbers."""
+"""Numbers. The first was set on benchmarks.speed; the second has not been measured on a GPU."""
 
 
 def block_size(draws: int, blocks: int) -> int:
@@ -59,3 +59,8 @@ def distinct_rows(values: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]
     keys = in_spans(lambda rows: (rows * weights).sum(1, True), values, len(weights), values.dtype)
     _, first, place = np.unique(keys.cpu().numpy().ravel(), return_index=True, return_inverse=True)
     return np.sort(first), first.argsort().argsort()[place]
+
+
+def taken(values: Tensor, actions: Tensor) -> Tensor:
+    """(draw, row, action) at each row's own action."""
+    return values.gather(2, actions[None, :, None].expand(len(values), -1, 1)).squeeze(2)

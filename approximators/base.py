@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
+from ._checks import require_choice as require_choice
+from ._checks import require_counts as require_counts
+
 
 @dataclass(frozen=True)
 class Design:
@@ -35,7 +38,8 @@ class Design:
     noise: Tensor
     """(draw, cluster) centred unit noise, held for the whole fit."""
     twicing: Tensor
-    """(draw,) the multiple of the mean fit's residuals that each draw adds to its targets.
+    """(draw,) bias-correction weights: the multiple of the mean fit's residuals that each draw adds to its
+    targets (Tukey's twicing).
 
     1 undoes the bias of shrinkage to first order, so a spread around 1 carries that bias into the draws.
     """
@@ -188,15 +192,3 @@ class Approximator(BaseEstimator, ABC):
     ) -> dict[str, dict[str, Parameter]]:
         """Interpretable parameters by ArviZ group, under the given labels. Most classes have none."""
         return {}
-
-
-def require_counts(**settings: object) -> None:
-    """Refuse any setting that is not a whole number of at least 1."""
-    for name, value in settings.items():
-        if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-            raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
-
-
-def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from sklearn.base import clone
 from torch import Tensor
 
+from ._resampling import tune_and_refit
 from .base import Approximator, Design
 
 Array = NDArray[np.float64]
@@ -82,9 +83,7 @@ def _settle(approximator: Approximator, targets: Tensor) -> None:
 def _fit(approximator: Approximator, sample: _Sample, seed: int = 0) -> Approximator:
     with torch.no_grad():
         approximator.prepare(sample.design, np.random.default_rng(seed))
-        for remaining in reversed(range(approximator.tunings)):
-            approximator.tune(sample.targets, final=not remaining)
-            _settle(approximator, sample.targets)
+        tune_and_refit(approximator, sample.targets.expand(_DRAWS, -1), approximator.tunings, _REFITS)
     return approximator
 
 

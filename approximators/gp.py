@@ -11,27 +11,30 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from . import _regression
 from ._blocks import distinct_rows, in_spans, per_draw
-from ._regression import (
+from ._checks import require_choice, require_counts
+from ._gaussian.regression import (
     TERMS,
-    DrawSolver,
-    Evidence,
+    MarginalLikelihood,
+    RandomizeThenOptimize,
     Regression,
     Scales,
     evaluate,
-    location_and_scale,
+    regression_memory,
     with_intercept,
 )
-from ._scales import BLOCKS, ScaleModel
-from .base import Approximator, Design, Size, require_choice, require_counts
+from ._gaussian.scales import BLOCKS, ScaleModel
+from ._resampling import location_and_scale
+from .base import Approximator, Design, Size
 
 _SMOOTHNESS = {"matern32": 1.5, "matern52": 2.5, "rbf": math.inf}
 _SEARCH_ROWS = 2048
+"""On which the lengthscales are learned. Set by hand for speed, as are the next two."""
 _CANDIDATES = 1024
 _FREQUENCIES = 128
 _WIDTH = 2 * _FREQUENCIES
 _JITTER = 1e-9
+"""Beside a prior variance of 1."""
 _RANK_TOLERANCE = 1e-6
 """Mean prior variance, as a share of the whole, that the inducing points may leave out."""
 _SLOPE_TERMS = [TERMS.index("state"), TERMS.index("state:action")]
@@ -57,6 +60,10 @@ class GaussianProcess(Approximator):
         inducing_points: The most states that the posterior is built on. With no more distinct
             states than this the process is exact; beyond, a pivoted Cholesky picks them.
         robust: Take the noise from the residuals, instead of assuming that it is Gaussian.
+
+    References:
+        Titsias (2009), Variational learning of inducing variables in sparse Gaussian processes, AISTATS.
+        Wilson et al. (2020), Efficiently sampling functions from Gaussian process posteriors, ICML.
     """
 
     method = "Gaussian process posterior"
@@ -70,8 +77,8 @@ class GaussianProcess(Approximator):
 
     def memory(self, size: Size) -> float:
         require_counts(inducing_points=self.inducing_points)
-        remainder = size.rows * size.draws * size.actions * size.itemsize
-        return remainder + _regression.memory(size, 1 + min(self.inducing_points, size.rows), 1)
+        nystrom_residual = size.rows * size.draws * size.actions * size.itemsize
+        return nystrom_residual + regression_memory(size, 1 + min(self.inducing_points, size.rows), 1)
 
     def _make_kernel(self, lengthscale: Tensor) -> None:
         positive = gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
@@ -145,13 +152,15 @@ class GaussianProcess(Approximator):
         angles = inputs @ (self._state["frequencies"] / self._kernel.lengthscale.T).to(inputs.dtype)
         return torch.cat([angles.cos(), angles.sin()], dim=1).div_(math.sqrt(_FREQUENCIES))
 
-    def _leftover(self, inputs: Tensor, features: Tensor) -> Tensor:
+    def _residual_features(self, inputs: Tensor, features: Tensor) -> Tensor:
         """Features of the prior that the inducing points do not determine; they grow away from them."""
         whitened, features = self._whitened_fourier.to(features.dtype), features[:, 1:]
-        leftover = self._fourier(inputs.to(features.dtype)).addmm_(features, whitened, alpha=-1)
+        residual_features = self._fourier(inputs.to(features.dtype)).addmm_(features, whitened, alpha=-1)
         # It lies in the highest frequencies, where a finite sample is thin: restore its exact variance.
         variance = (1 - features.square().sum(1, keepdim=True)).clamp_min(0)
-        return leftover.mul_((variance / (leftover.square().sum(1, keepdim=True) + _JITTER)).sqrt())
+        return residual_features.mul_(
+            (variance / (residual_features.square().sum(1, keepdim=True) + _JITTER)).sqrt()
+        )
 
     def _log_bound(self, scales: Scales, targets: Tensor) -> Tensor:
         """Titsias's bound on the marginal likelihood, plus the lengthscales' prior."""
@@ -164,7 +173,7 @@ class GaussianProcess(Approximator):
         by_group = torch.stack([missed[design.group_rows(g)].sum() for g in range(design.n_components)])
         penalty = 0.5 * (by_group * variance / scales.noise[0] ** 2).sum()
         prior = self._log_lengthscale_prior.log_prob(self._kernel.raw_lengthscale).sum()
-        return Evidence(regression, targets)(scales) - penalty + prior
+        return MarginalLikelihood(regression, targets)(scales) - penalty + prior
 
     def tune(self, targets: Tensor, final: bool) -> None:
         design, model = self._design, ScaleModel(self._design)
@@ -177,26 +186,30 @@ class GaussianProcess(Approximator):
             steps=16,
         )
         self._choose_inducing_points()
-        self._solver: DrawSolver | None = None  # Frees the old features before new ones are made.
+        self._solver: RandomizeThenOptimize | None = None  # Frees the old features before new ones are made.
         features = in_spans(
             lambda inputs: self._features(inputs, self._cached_root), design.inputs, _WIDTH, design.precision
         )
         regression = Regression(design, features)
-        evidence = Evidence(regression, standard)
-        mode = model.mode(evidence, self._mode) if final else self._mode
-        scales = model.scales(model.sample(evidence, mode, BLOCKS if final else 1, self._rng), unit)
+        likelihood = MarginalLikelihood(regression, standard)
+        mode = model.mode(likelihood, self._mode) if final else self._mode
+        scales = model.scales(model.sample(likelihood, mode, BLOCKS if final else 1, self._rng), unit)
 
         amplitude = per_draw(scales.prior, design.n_draws)[:, :, _SLOPE_TERMS].transpose(0, 1)
         amplitude = amplitude[:, :, [0] + [1] * (design.n_actions - 1), None]
         weights = design.tensor(self._rng.standard_normal((*amplitude.shape[:3], _WIDTH)))
         self._state["fourier_weights"] = regression.action_basis @ (amplitude * weights)
         self._state["prior"], self._state["noise"] = scales
-        remainder = features.new_zeros(design.n_draws, len(features))
+        nystrom_residual = features.new_zeros(design.n_draws, len(features))
         for group, action, rows in regression.cells:
-            leftover = self._leftover(design.inputs[rows], features[rows])
+            residual_features = self._residual_features(design.inputs[rows], features[rows])
             weights = self._state["fourier_weights"][:, :, action]
-            remainder[:, rows] = (weights[0] + weights[group] * (group > 0)).to(leftover) @ leftover.T
-        self._solver = DrawSolver(regression, scales, targets, self._rng, self.robust, remainder)
+            nystrom_residual[:, rows] = (weights[0] + weights[group] * (group > 0)).to(
+                residual_features
+            ) @ residual_features.T
+        self._solver = RandomizeThenOptimize(
+            regression, scales, targets, self._rng, self.robust, nystrom_residual
+        )
 
     def refit(self, targets: Tensor) -> None:
         assert self._solver is not None
@@ -204,8 +217,10 @@ class GaussianProcess(Approximator):
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         features = self._features(inputs.double(), self._cached_root).to(inputs.dtype)
-        remainder = evaluate(self._leftover(inputs, features), self._state["fourier_weights"][component])
-        return lambda: evaluate(features, self._state["coefficients"][component]).add_(remainder)
+        nystrom_residual = evaluate(
+            self._residual_features(inputs, features), self._state["fourier_weights"][component]
+        )
+        return lambda: evaluate(features, self._state["coefficients"][component]).add_(nystrom_residual)
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         with torch.no_grad():

@@ -10,14 +10,25 @@ import torch
 from sklearn.base import clone
 from torch import Tensor
 
-from . import _regression
 from ._blocks import in_spans
-from ._regression import TERMS, DrawSolver, Evidence, Regression, evaluate, location_and_scale, with_intercept
-from ._scales import BLOCKS, ScaleModel
-from .base import Approximator, Design, Parameter, Size, require_choice, require_counts
+from ._checks import require_choice, require_counts
+from ._gaussian.regression import (
+    TERMS,
+    MarginalLikelihood,
+    RandomizeThenOptimize,
+    Regression,
+    evaluate,
+    regression_memory,
+    with_intercept,
+)
+from ._gaussian.scales import BLOCKS, ScaleModel
+from ._resampling import location_and_scale
+from .base import Approximator, Design, Parameter, Size
 
 _BASIS_ROWS = 2048
+"""That the basis is fitted on, and a model file holds. Set by hand."""
 _SCALING_ROWS = 2**16
+"""Enough to know a mean within half a percent of a standard deviation."""
 
 
 class HierarchicalLinear(Approximator):
@@ -32,6 +43,9 @@ class HierarchicalLinear(Approximator):
         chains: NUTS chains.
         samples: NUTS samples per chain, after as many warm-up steps.
         robust: Take the noise from the residuals, instead of assuming that it is Gaussian.
+
+    References:
+        Gelman and Hill (2007), Data Analysis Using Regression and Multilevel/Hierarchical Models.
     """
 
     method = "hierarchical linear posterior"
@@ -57,7 +71,7 @@ class HierarchicalLinear(Approximator):
         self.robust = robust
 
     def memory(self, size: Size) -> float:
-        return _regression.memory(size, 1 + size.inputs, BLOCKS)
+        return regression_memory(size, 1 + size.inputs, BLOCKS)
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         require_choice("inference", self.inference, ("fast", "nuts"))
@@ -102,20 +116,20 @@ class HierarchicalLinear(Approximator):
 
     def tune(self, targets: Tensor, final: bool) -> None:
         centre, unit = location_and_scale(self._regression.design, targets)
-        evidence = Evidence(self._regression, (targets - centre) / unit)
-        self._mode = self._model.mode(evidence, self._mode)
+        likelihood = MarginalLikelihood(self._regression, (targets - centre) / unit)
+        self._mode = self._model.mode(likelihood, self._mode)
         if not final or self.inference == "fast":
-            points = self._model.sample(evidence, self._mode, BLOCKS if final else 1, self._rng)
+            points = self._model.sample(likelihood, self._mode, BLOCKS if final else 1, self._rng)
         else:
-            chains = self._model.nuts(evidence, self._mode, self.chains, self.samples, self._rng)
+            chains = self._model.nuts(likelihood, self._mode, self.chains, self.samples, self._rng)
             prior, noise = self._model.scales(chains.flatten(0, 1), unit)
             self._state["nuts_prior"] = prior.unflatten(0, chains.shape[:2])
             self._state["nuts_noise"] = noise.unflatten(0, chains.shape[:2])
             thinned = chains.flatten(0, 1)[:: max(1, len(prior) // (4 * BLOCKS))]
-            points = self._model.merge_alike(evidence, self._mode, thinned, self._rng)
+            points = self._model.spike_and_slab(likelihood, self._mode, thinned, self._rng)
         scales = self._model.scales(points, unit)
         self._state["prior"], self._state["noise"] = scales
-        self._solver = DrawSolver(self._regression, scales, targets, self._rng, self.robust)
+        self._solver = RandomizeThenOptimize(self._regression, scales, targets, self._rng, self.robust)
 
     def refit(self, targets: Tensor) -> None:
         self._state["coefficients"] = torch.stack(self._solver.solve(targets))

@@ -10,16 +10,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _regression
 from ._blocks import from_blocks, in_spans, to_blocks
+from ._checks import require_choice, require_counts
+from ._gaussian.regression import (
+    MarginalLikelihood,
+    RandomizeThenOptimize,
+    Regression,
+    regression_memory,
+    with_intercept,
+)
+from ._gaussian.scales import BLOCKS, ScaleModel
 from ._networks import ACTIVATIONS, Network, Trainer
-from ._regression import DrawSolver, Evidence, Regression, location_and_scale, with_intercept
-from ._scales import BLOCKS, ScaleModel
-from .base import Approximator, Design, Size, require_choice, require_counts
+from ._resampling import location_and_scale
+from .base import Approximator, Design, Size
 
 _MIN_CURVATURE = 0.01
+"""Of the logit link, as at a share of 1%. Set by hand."""
 _MAX_LOGIT_STEP = 2.0
+"""A Newton step's trust region. Set by hand."""
 _SCALING_ROWS = 2**14
+"""Enough to know a mean within a percent of a standard deviation."""
 
 
 class BayesianNeural(Approximator):
@@ -37,6 +47,10 @@ class BayesianNeural(Approximator):
         steps: Adam steps each time that the bodies are trained.
         batch_size: Rows per step.
         learning_rate: Adam's peak step, on weights whose prior is standard normal.
+
+    References:
+        Snoek et al. (2015), Scalable Bayesian optimization using deep neural networks, ICML.
+        Osband et al. (2016), Deep exploration via bootstrapped DQN, NeurIPS.
     """
 
     method = "neural ensemble with last-layer posterior"
@@ -75,7 +89,7 @@ class BayesianNeural(Approximator):
 
     def memory(self, size: Size) -> float:
         self._check_settings()
-        return self.bodies * _regression.memory(size, 1 + size.inputs + self.hidden[-1], BLOCKS // 2)
+        return self.bodies * regression_memory(size, 1 + size.inputs + self.hidden[-1], BLOCKS // 2)
 
     def _make_networks(self, n_inputs: int, n_actions: int, n_components: int) -> None:
         self._networks = [
@@ -92,7 +106,7 @@ class BayesianNeural(Approximator):
         if design.bounds is not None:
             self._state["bounds"] = design.tensor(design.bounds)
         weights = [design.tensor(net.initial_weights(self.bodies, rng)).float() for net in self._networks]
-        self._state |= {f"body_{component}": body for component, body in enumerate(weights)}
+        self._state |= {f"body_{component}": own for component, own in enumerate(weights)}
         self._mode = ScaleModel(design).start()
         self.resume(design, rng)
 
@@ -103,7 +117,7 @@ class BayesianNeural(Approximator):
         bootstrap = design.tensor(rng.exponential(size=(self.bodies, cluster.max() + 1))[:, cluster])
         self._trainer = Trainer(design, self._networks, weights, bootstrap * design.weights, rng)
 
-    def _body(self, component: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    def _hidden_weights(self, component: int, dtype: torch.dtype = torch.float64) -> Tensor:
         return self._state[f"body_{component}"].to(dtype)
 
     def _reader(
@@ -111,9 +125,9 @@ class BayesianNeural(Approximator):
     ) -> Callable[[Tensor], dict[int, Tensor]]:
         """What the last layers of g_s and of this component read: the inputs, the shared body, and their own.
 
-        The weights' prior prunes weak effects from a body, and the last layer must still doubt them.
+        The weights' prior prunes weak effects from a body, and the last layer must still allow for them.
         """
-        layers = {c: self._networks[c].layers(self._body(c, dtype)) for c in sorted({0, component})}
+        layers = {c: self._networks[c].layers(self._hidden_weights(c, dtype)) for c in sorted({0, component})}
 
         def read(inputs: Tensor) -> dict[int, Tensor]:
             hidden, by_component = inputs.expand(self.bodies, -1, -1) / inputs.shape[1] ** 0.5, {}
@@ -149,7 +163,7 @@ class BayesianNeural(Approximator):
         design = self._design
         logits = design.inputs.new_zeros(self.bodies, len(design.inputs), design.n_actions)
         for component, network in enumerate(self._networks):
-            rows, output = design.rows(component), partial(network, self._body(component))
+            rows, output = design.rows(component), partial(network, self._hidden_weights(component))
             logits[:, rows] += in_spans(
                 output, design.inputs[rows], self.bodies * max(self.hidden), logits.dtype
             )
@@ -170,27 +184,29 @@ class BayesianNeural(Approximator):
             working = logits + (shares - logits.sigmoid()) / curvature
             self._curvature = curvature[:, None].to(design.precision)
 
-        self._solvers: list[DrawSolver] = []  # Frees the old features before new ones are made.
+        self._solvers: list[RandomizeThenOptimize] = []  # Frees the old features before new ones are made.
         features = [self._training_features(component) for component in range(design.n_components)]
         noise, twicing = (to_blocks(values, self.bodies) for values in (design.noise, design.twicing))
-        for body in range(self.bodies):
-            weights = design.weights * curvature[body] / curvature[body].mean()
-            own = replace(design, weights=weights, noise=noise[body], twicing=twicing[body])
-            regression = Regression(own, [f[body] for f in features])
-            self._solvers.append(self._last_layer(body, regression, working[body], final))
+        for member in range(self.bodies):
+            weights = design.weights * curvature[member] / curvature[member].mean()
+            own = replace(design, weights=weights, noise=noise[member], twicing=twicing[member])
+            regression = Regression(own, [f[member] for f in features])
+            self._solvers.append(self._last_layer(member, regression, working[member], final))
         self._store([solver.solve(z[None]) for solver, z in zip(self._solvers, working, strict=True)])
 
-    def _last_layer(self, body: int, regression: Regression, targets: Tensor, final: bool) -> DrawSolver:
+    def _last_layer(
+        self, member: int, regression: Regression, targets: Tensor, final: bool
+    ) -> RandomizeThenOptimize:
         model = ScaleModel(regression.design)
         centre, unit = location_and_scale(regression.design, targets)
-        evidence = Evidence(regression, (targets - centre) / unit)
-        if final or body == 0:
-            self._mode = model.mode(evidence, self._mode, steps=16)
-        points = model.sample(evidence, self._mode, BLOCKS // 2 if final else 1, self._rng)
-        return DrawSolver(regression, model.scales(points, unit), targets, self._rng, robust=True)
+        likelihood = MarginalLikelihood(regression, (targets - centre) / unit)
+        if final or member == 0:
+            self._mode = model.mode(likelihood, self._mode, steps=16)
+        points = model.sample(likelihood, self._mode, BLOCKS // 2 if final else 1, self._rng)
+        return RandomizeThenOptimize(regression, model.scales(points, unit), targets, self._rng, robust=True)
 
-    def _store(self, by_body: Sequence[Sequence[Tensor]]) -> None:
-        for component, layers in enumerate(zip(*by_body, strict=True)):
+    def _store(self, by_member: Sequence[Sequence[Tensor]]) -> None:
+        for component, layers in enumerate(zip(*by_member, strict=True)):
             self._state[f"last_{component}"] = torch.stack(layers)
 
     def refit(self, targets: Tensor) -> None:
@@ -198,12 +214,14 @@ class BayesianNeural(Approximator):
         if self._design.bounds is None:
             self._store([solver.solve(block) for solver, block in zip(self._solvers, blocks, strict=True)])
         else:
-            self._store([self._newton_step(body, self._shares(block)) for body, block in enumerate(blocks)])
+            self._store(
+                [self._newton_step(member, self._shares(block)) for member, block in enumerate(blocks)]
+            )
 
-    def _newton_step(self, body: int, shares: Tensor) -> list[Tensor]:
+    def _newton_step(self, member: int, shares: Tensor) -> list[Tensor]:
         """One step on the cross-entropy with the cached curvature, damped where that is out of date."""
-        solver, curvature = self._solvers[body], self._curvature[body]
-        old = [self._state[f"last_{component}"][body] for component in range(self._design.n_components)]
+        solver, curvature = self._solvers[member], self._curvature[member]
+        old = [self._state[f"last_{component}"][member] for component in range(self._design.n_components)]
         logits = solver.regression.fitted(old)
         fitted = logits.sigmoid()
         new = solver.solve(logits + (shares - fitted) / curvature)

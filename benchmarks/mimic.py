@@ -10,7 +10,7 @@ import duckdb
 import pandas as pd
 
 import nested_q as nq
-from nested_q._options import APPROXIMATORS, approximator
+from nested_q._utils.classes import APPROXIMATORS, approximator
 from nested_q.clinical._database import find_tables
 
 from .processes import in_new_process

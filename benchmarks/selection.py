@@ -12,10 +12,10 @@ import pandas as pd
 from sklearn.base import clone
 
 import nested_q as nq
-from nested_q._held_out import Outcome, fit_and_predict
-from nested_q._scores import score
 from nested_q._studies.resumable import run
 from nested_q.approximators import HierarchicalLinear, RandomForest
+from nested_q.comparison._held_out import Outcome, fit_and_predict
+from nested_q.comparison._scores import score
 
 from .calibration.cells import CLASSES, PROBLEMS, Cell
 from .problems import GAMMA

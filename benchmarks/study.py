@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from nested_q._options import jobs_options
+from nested_q.cli._options import jobs_options
 
 
 def study_command(main: Callable[..., None]) -> click.Command:

@@ -10,9 +10,9 @@ import gymnasium
 import pandas as pd
 
 import nested_q as nq
-from nested_q._options import APPROXIMATORS, approximator
 from nested_q._studies.ope import GAMMA, transitions
 from nested_q._studies.resumable import run
+from nested_q._utils.classes import APPROXIMATORS, approximator
 from nested_q.envs import collect, score
 
 from .study import study_command

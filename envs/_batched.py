@@ -47,9 +47,14 @@ class BatchedEnv(gymnasium.Env[Any, Any], ABC):
         self._states, rewards, ended = self._advance(self._states, np.array([action]), self.np_random)
         return self._observe(self._states)[0], rewards.item(), ended.item(), False, {}
 
-    @classmethod
-    def _vector(cls, num_envs: int = 1, max_episode_steps: int | None = None, **settings: Any) -> VectorEnv:
-        return _Vector(cls(**settings), num_envs, max_episode_steps or cls.STEPS)
+
+def vectorized(kind: type[BatchedEnv]) -> Callable[..., VectorEnv]:
+    """Gymnasium's vector entry point for a simulator."""
+
+    def vector(num_envs: int = 1, max_episode_steps: int | None = None, **settings: Any) -> VectorEnv:
+        return _Vector(kind(**settings), num_envs, max_episode_steps or kind.STEPS)
+
+    return vector
 
 
 class _Vector(VectorEnv):

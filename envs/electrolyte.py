@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
 
-from ._batched import Actions, Array, BatchedEnv, require_share
+from ._batched import Actions, Array, BatchedEnv, require_share, vectorized
 from .potassium import PotassiumReward
 
 _LOW, _HIGH = np.array([1.5, 0.2, 0.8, 0, 0, 18]), np.array([9.0, 15, 4, 1, 1, 95])
@@ -78,4 +78,4 @@ class NestedElectrolyte(BatchedEnv):
         return following, self.reward(following[:, 0], actions == 1, actions == 2, died), died | discharged
 
 
-vector = NestedElectrolyte._vector
+vector = vectorized(NestedElectrolyte)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from numpy.typing import NDArray
 
-from ._batched import Actions, Array, BatchedEnv, require_share, runge_kutta
+from ._batched import Actions, Array, BatchedEnv, require_share, runge_kutta, vectorized
 
 _START = (0.0, 7.13, 41.2, 0.0)
 _CLEARANCE = 0.24
@@ -59,4 +59,4 @@ class NestedGlioma(BatchedEnv):
         return following, shrinkage - _DOSE_COST * actions, np.zeros(len(states), bool)
 
 
-vector = NestedGlioma._vector
+vector = vectorized(NestedGlioma)

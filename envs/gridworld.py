@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 from numpy.typing import ArrayLike, NDArray
 
-from ._batched import Actions, Array, BatchedEnv, require_share
+from ._batched import Actions, Array, BatchedEnv, require_share, vectorized
 
 _SIDE = 6
 _CELLS = _SIDE**2
@@ -49,14 +49,18 @@ class NestedGridworld(BatchedEnv):
 
     def value(self, policy: ArrayLike, gamma: float = 0.9, horizon: int = STEPS) -> float:
         """The exact discounted return of (cell, action) probabilities, by dynamic programming."""
-        chances, values = np.asarray(policy, dtype=float), np.zeros(_CELLS)
-        if chances.shape != _NEXT.shape or chances.min() < 0 or not np.allclose(chances.sum(1), 1):
+        probabilities, values = np.asarray(policy, dtype=float), np.zeros(_CELLS)
+        if (
+            probabilities.shape != _NEXT.shape
+            or probabilities.min() < 0
+            or not np.allclose(probabilities.sum(1), 1)
+        ):
             raise ValueError(f"The policy must be probabilities shaped {_NEXT.shape}, which add up to 1.")
         for _ in range(horizon):
             by_move = (self._rewards + gamma * values)[_NEXT]
-            values = (1 - self.wind) * (chances * by_move).sum(1) + self.wind * by_move[:, _LEFT]
+            values = (1 - self.wind) * (probabilities * by_move).sum(1) + self.wind * by_move[:, _LEFT]
             values[_GOAL] = 0
         return float(values[0])
 
 
-vector = NestedGridworld._vector
+vector = vectorized(NestedGridworld)

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from numpy.typing import NDArray
 
-from ._batched import Actions, Array, BatchedEnv, require_share, runge_kutta
+from ._batched import Actions, Array, BatchedEnv, require_share, runge_kutta, vectorized
 
 _START = (163573.0, 5.0, 11945.0, 46.0, 63919.0, 24.0)
 _EFFICACIES = np.array([[0.0, 0.0], [0.7, 0.0], [0.0, 0.3], [0.7, 0.3]])
@@ -64,4 +64,4 @@ class NestedHIV(BatchedEnv):
         return np.log10(states)
 
 
-vector = NestedHIV._vector
+vector = vectorized(NestedHIV)

@@ -61,10 +61,14 @@ def _choose(
         return space.start + rng.integers(space.n, size=len(states))
     if hasattr(policy, "predict"):
         return policy.predict(states, group)
-    chances = np.asarray(policy(states, np.full(len(states), group)), dtype=float)
-    if chances.shape != (len(states), space.n) or chances.min() < 0 or not np.allclose(chances.sum(1), 1):
+    probabilities = np.asarray(policy(states, np.full(len(states), group)), dtype=float)
+    if (
+        probabilities.shape != (len(states), space.n)
+        or probabilities.min() < 0
+        or not np.allclose(probabilities.sum(1), 1)
+    ):
         raise ValueError(f"The policy must return {space.n} probabilities for each state, which add up to 1.")
-    return space.start + (rng.random((len(states), 1)) >= chances.cumsum(1)[:, :-1]).sum(1)
+    return space.start + (rng.random((len(states), 1)) >= probabilities.cumsum(1)[:, :-1]).sum(1)
 
 
 def _steps(

@@ -4,7 +4,6 @@ from . import envs as envs
 from . import ope as ope
 from . import paper as paper
 from . import plots as plots
-from ._wide import wide_to_long as wide_to_long
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .errors import DataError as DataError
@@ -20,3 +19,4 @@ from .model import NFQI as NFQI
 from .model import load as load
 from .posterior import Posterior as Posterior
 from .transitions import Transitions as Transitions
+from .transitions._wide import wide_to_long as wide_to_long

@@ -5,31 +5,28 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ._extras import optional
-from ._html import captioned
-from ._labels import label_array, position_of
-from ._qfunction import chunks
-from .approximators.base import require_choice, require_counts
+from ._fqi.qfunction import chunks
+from ._tables.labels import label_array, position_of
+from ._utils.arrays import Array, Codes
+from ._utils.extras import optional
+from ._utils.html import captioned
+from .approximators._checks import require_choice, require_counts
 from .errors import DataError
 from .model import NFQI
+from .model._estimator import fitted
 from .transitions import Transitions
-
-Array = NDArray[np.float64]
 
 PARTS = ("Q", "shared", "group")
 _MOST_EXACT_COLUMNS = 7
+"""Exact values cost 2ⁿ evaluations, which is over twice the permutations' from here on."""
 _PERMUTATIONS = 2
-
-
-def _shap() -> ModuleType:
-    return optional("shap", "shap")
+"""Each is run forwards and backwards. Set by hand."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -70,7 +67,7 @@ class Explanation:
         if group is not None:
             position_of(group, pd.unique(self.groups), "explained group")
         rows = np.full(len(self.groups), True) if group is None else self.groups == group
-        return _shap().Explanation(
+        return optional("shap", "shap").Explanation(
             self._of(self.values[part], action, baseline)[rows, :, 0],
             self._of(self.base[part], action, baseline)[rows, 0],
             self.states.to_numpy()[rows],
@@ -101,7 +98,7 @@ def _explain_group(
     model: NFQI, states: Array, reference: Array, group: int, seed: int
 ) -> tuple[Array, Array]:
     """(state, column, 2, action) values and (state, 2, action) bases: the background's, then the group's."""
-    shap, pool = _shap(), np.r_[reference, states]
+    shap, pool = optional("shap", "shap"), np.r_[reference, states]
     # shap takes values within 1e-8 for equal, whatever their unit, so it is given their row numbers.
     numbers = np.repeat(np.arange(len(pool), dtype=float)[:, None], pool.shape[1], axis=1)
 
@@ -110,7 +107,7 @@ def _explain_group(
         by_group = {
             code: np.concatenate(
                 [
-                    model._draws(mixed[chunk], np.full(len(mixed[chunk]), code)).mean(0).cpu().numpy()
+                    fitted(model).draws(mixed[chunk], np.full(len(mixed[chunk]), code)).mean(0).cpu().numpy()
                     for chunk in chunks(len(mixed))
                 ]
             )
@@ -153,11 +150,14 @@ def explain(
         states, group: What to explain, as for `NFQI.posterior`. By default, a sample of `data`.
         sample: Rows of each group to explain, when no states are given.
         reference: Rows of each group that stand in.
+
+    References:
+        Lundberg and Lee (2017), A unified approach to interpreting model predictions, NeurIPS.
     """
     require_counts(sample=sample, reference=reference)
-    rng, (logged, logged_groups, logged_index) = np.random.default_rng(seed), model._parse_logged(data)
+    rng, (logged, logged_groups, logged_index) = np.random.default_rng(seed), fitted(model).parse_logged(data)
 
-    def some_rows(code: int, size: int) -> NDArray[np.int64]:
+    def some_rows(code: int, size: int) -> Codes:
         if code not in logged_groups:
             raise DataError(f"The data have no row of group {model.groups_[code]!r} to compare with.")
         return np.sort(rng.permutation(np.flatnonzero(logged_groups == code))[:size])
@@ -167,7 +167,7 @@ def explain(
         rows = np.concatenate([some_rows(code, sample) for code in codes])
         parsed, groups, index = logged[rows], logged_groups[rows], logged_index[rows]
     else:
-        parsed, groups, index = model._parse(states, group)
+        parsed, groups, index = fitted(model).parse(states, group)
     if not len(parsed):
         raise DataError("There are no states to explain.")
     values = np.empty((*parsed.shape, 2, len(model.actions_)))
@@ -181,7 +181,7 @@ def explain(
     return Explanation(
         _by_part(values),
         _by_part(base),
-        model._schema.decode(parsed, index),
+        fitted(model).schema.decode(parsed, index),
         labels,
         label_array(model.actions_),
     )

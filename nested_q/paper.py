@@ -10,15 +10,18 @@ import numpy as np
 from gymnasium import Env
 from numpy.typing import NDArray
 
-from ._paper_network import PaperNetwork
+from ._utils.arrays import Array
 from .approximators import HierarchicalLinear
-from .approximators.base import require_counts
+from .approximators._checks import require_counts
+from .approximators._paper_network import PaperNetwork
 from .envs import collect
 from .model import NFQI, Progress
+from .model._estimator import fitted
 
 __all__ = ["SimulatorStop", "linear", "network"]
 
 _GAMMA = 0.98
+"""The paper leaves it open. This looks 50 steps ahead, about a random episode's length."""
 
 
 def network(scheme: str = "two-stage", **settings: Any) -> NFQI:
@@ -65,8 +68,8 @@ class SimulatorStop:
         if not self._streak and progress.iteration % self.every:
             return False
         model = progress.model
-        phase, _ = model._q.stages[-1]
-        groups = [0] if phase.name == "shared" else phase.fits
+        phase, _ = fitted(model).q.phases[-1]
+        groups = [0] if phase.name == "shared" else phase.fitted_as
         lasted = all(self._lasts(model, group, progress.iteration) for group in groups)
         self._streak = self._streak + 1 if lasted else 0
         return self._streak >= self.successes
@@ -85,12 +88,13 @@ class _QuickPolicy:
     """`model.predict` for numeric states, without the checks that would cost more than a step."""
 
     def __init__(self, model: NFQI) -> None:
-        if any(column.levels is not None for column in model._schema.columns):
+        if any(column.levels is not None for column in fitted(model).schema.columns):
             raise ValueError("SimulatorStop needs a state of numbers, not categories.")
-        self._q, self._mean = model._q, model._q.quick_mean()
+        self._q = fitted(model).q
+        self._mean = self._q.quick_mean()
         self._actions, self._groups = np.array(model.actions_), model.groups_
 
-    def predict(self, states: NDArray[np.float64], group: Any) -> NDArray[Any]:
+    def predict(self, states: Array, group: Any) -> NDArray[Any]:
         groups = np.full(len(states), self._groups.index(group))
         mean = self._mean(self._q.inputs(states), groups).cpu().numpy()
         return self._actions[np.where(self._q.allowed(states, groups), mean, -np.inf).argmax(1)]

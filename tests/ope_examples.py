@@ -6,7 +6,7 @@ import numpy as np
 
 import nested_q as nq
 from nested_q.ope._log import within
-from nested_q.ope._policies import consult
+from nested_q.ope._policies import query_log
 
 GAMMA, HORIZON, END, VALUE = 0.9, 3, 2, 1.00846592
 START = np.array([0.6, 0.4])
@@ -27,7 +27,7 @@ def lookup(table):
 
 def every_episode():
     """And each one's probability under the logging policy."""
-    episodes, chances = [], []
+    episodes, probabilities = [], []
     for length in range(1, HORIZON + 1):
         for *states, last in itertools.product(
             *[range(2)] * length, range(3) if length == HORIZON else [END]
@@ -35,13 +35,15 @@ def every_episode():
             for actions in itertools.product(range(2), repeat=length):
                 episodes.append(((*states, last), actions))
                 steps = BEHAVIOR[states, actions] * MOVES[states, actions, [*states[1:], last]]
-                chances.append(START[states[0]] * steps.prod())
-    return episodes, np.array(chances)
+                probabilities.append(START[states[0]] * steps.prod())
+    return episodes, np.array(probabilities)
 
 
 def sample(n, seed=0):
-    episodes, chances = every_episode()
-    return transitions([episodes[i] for i in np.random.default_rng(seed).choice(len(episodes), n, p=chances)])
+    episodes, probabilities = every_episode()
+    return transitions(
+        [episodes[i] for i in np.random.default_rng(seed).choice(len(episodes), n, p=probabilities)]
+    )
 
 
 def transitions(episodes, **options):
@@ -60,7 +62,7 @@ def transitions(episodes, **options):
 
 def weighted(episodes):
     """The log, its episodes with their weights, and each row's state."""
-    log = consult(lookup(POLICY), within(transitions(episodes), HORIZON), HORIZON, GAMMA)
+    log = query_log(lookup(POLICY), within(transitions(episodes), HORIZON), HORIZON, GAMMA)
     states = log.data.states[:, 0].astype(int)
     return log, log.episodes(log.taken(BEHAVIOR[states])), states
 

@@ -10,6 +10,7 @@ import torch
 
 import nested_q as nq
 from nested_q.approximators import BayesianNeural, Design, GaussianProcess, HierarchicalLinear, RandomForest
+from nested_q.approximators._resampling import tune_and_refit
 
 ROOT = Path(__file__).parents[1]
 STATES, ACTIONS, GAMMA = 4, 2, 0.8
@@ -132,12 +133,9 @@ def cells(sizes, n_actions):
 
 @torch.no_grad()
 def regress(approximator, design, targets, refits=1):
-    targets = torch.tensor(targets)
+    targets = torch.tensor(targets).expand(design.n_draws, -1)
     approximator.prepare(design, np.random.default_rng(0))
-    for remaining in reversed(range(approximator.tunings)):
-        approximator.tune(targets, final=not remaining)
-    for _ in range(refits):
-        approximator.refit(targets.expand(design.n_draws, -1))
+    tune_and_refit(approximator, targets, approximator.tunings, refits)
     return approximator
 
 

@@ -1,7 +1,5 @@
 """The paper's presets, its simulator stop, and `nested-q reproduce cartpole`."""
 
-from collections import Counter
-
 import gymnasium
 import numpy as np
 import pandas as pd
@@ -10,11 +8,13 @@ from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 from support import GAMMA, STATES, tabular, value_iteration
+from torch import nn
 
 import nested_q as nq
 from nested_q._studies import cartpole as study
 from nested_q._studies.results import mean_and_margin
 from nested_q.cli import main
+from nested_q.model._estimator import fitted
 
 pytestmark = pytest.mark.filterwarnings("ignore::nested_q.FitWarning")
 
@@ -28,9 +28,10 @@ def cartpole():
     "scheme", ["joint", "two-stage", "background-first", "transfer", "pooled", "separate"]
 )
 def test_the_foreground_has_242_parameters_in_every_scheme(scheme, cartpole):
-    stages = nq.paper.network(scheme, max_iter=1).fit(cartpole)._q.stages
-    used = [network.get_state()["weights"].numel() for phase, network in stages if 1 in phase.serves]
-    assert sum(used) == 2 * ((5 + 1) * 10 + (10 + 1) * 5 + (5 + 1))
+    phases = fitted(nq.paper.network(scheme, max_iter=1).fit(cartpole)).q.phases
+    used = [network.get_state()["weights"].numel() for phase, network in phases if 1 in phase.components_of]
+    as_published = nn.Sequential(nn.Linear(5, 10), nn.ReLU(), nn.Linear(10, 5), nn.ReLU(), nn.Linear(5, 1))
+    assert sum(used) == 2 * sum(weights.numel() for weights in as_published.parameters()) == 242
 
 
 def test_the_network_matches_value_iteration_and_is_saved(tmp_path):
@@ -87,9 +88,10 @@ def test_the_stop_tries_the_policy_that_predict_gives(cartpole):
     assert_array_equal(quick, model.predict(cartpole.states, "foreground"))
 
 
-def test_the_study_has_ten_seeds_a_cell_and_five_for_the_forces_between():
-    seeds = Counter(study.Cell(*list(task.values())[:5]) for task in study.tasks(10, quick=False))
-    assert {(cell.force in (0, 5, 10), count) for cell, count in seeds.items()} == {(True, 10), (False, 5)}
+def test_the_study_fits_each_cell_once_a_seed_and_never_on_a_tuning_seed():
+    tasks = list(study.tasks(10, quick=False))
+    assert len({tuple(task.values()) for task in tasks}) == len(tasks) == 420  # As docs/cartpole.md says.
+    assert min(task["seed"] for task in tasks) >= 1000
 
 
 def test_margins_are_t_intervals():
@@ -116,7 +118,7 @@ def test_reproduce_writes_every_figure_and_resumes(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["two-stage", "pooled"])
 def test_the_quick_mean_is_the_networks_own_output(scheme, cartpole):
-    q = nq.paper.network(scheme, max_iter=3).fit(cartpole)._q
+    q = fitted(nq.paper.network(scheme, max_iter=3).fit(cartpole)).q
     quick = q.quick_mean()(q.inputs(cartpole.states), cartpole.groups)
     assert_allclose(quick.cpu(), q(cartpole.states, cartpole.groups)[0].cpu(), atol=1e-5)
 

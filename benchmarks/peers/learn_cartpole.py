@@ -54,7 +54,7 @@ def mushroom_fqi(log, seed, is_warm_up):
 
 def nested_q(name, log, seed, is_warm_up):
     import nested_q as nq
-    from nested_q._options import approximator
+    from nested_q._utils.classes import approximator
 
     limit = 1 if is_warm_up else ITERATIONS
     model = nq.NFQI(approximator(name), gamma=GAMMA, q_range=(-1, 0), draws=100, max_iter=limit, seed=seed)

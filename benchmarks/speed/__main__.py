@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 import torch
 
-from nested_q._options import APPROXIMATORS
 from nested_q._studies.resumable import run
+from nested_q._utils.classes import APPROXIMATORS
 
 from . import against_peers, scaling
 

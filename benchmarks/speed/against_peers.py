@@ -12,6 +12,7 @@ import pandas as pd
 from nested_q._studies import cartpole
 from nested_q._studies.results import mean_and_margin
 from nested_q.envs import score
+from nested_q.transitions._episodes import filled_next_states
 
 from ..peers.environments import python_of, script
 from ..processes import peak_gigabytes
@@ -39,7 +40,7 @@ def trial(learner: str, seed: int) -> dict:
     data = cartpole.logged(_FORCE, 200, 50, seed)
     python = sys.executable if learner in PEER_OF else python_of(learner)
     with tempfile.TemporaryDirectory() as folder:
-        arrays = {name: getattr(data, name) for name in _ARRAYS} | {"next_states": data._successors}
+        arrays = {name: getattr(data, name) for name in _ARRAYS} | {"next_states": filled_next_states(data)}
         np.savez(path := Path(folder) / "log.npz", **arrays)
         command = [python, script("learn_cartpole.py"), learner, path, str(seed)]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 
 import nested_q as nq
-from nested_q._options import approximator
+from nested_q._utils.classes import approximator
 
 from ..processes import in_new_process
 

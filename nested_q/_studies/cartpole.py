@@ -11,7 +11,7 @@ import gymnasium
 import pandas as pd
 
 from .. import paper
-from .._options import APPROXIMATORS, approximator
+from .._utils.classes import APPROXIMATORS, approximator
 from ..envs import NestedCartPole, collect, score
 from ..errors import FitWarning
 from ..explanation import explain

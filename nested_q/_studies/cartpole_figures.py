@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..explanation import _shap
-from ..plots import _COLOURS
+from .._utils.extras import optional
+from ..plots._style import COLOURS
 from . import cartpole as study
 from .cartpole import GROUPS, STATE, Cell
 from .results import mean_and_margin, write
@@ -34,12 +34,12 @@ def _of_cells(table: pd.DataFrame, cells: list[Cell]) -> pd.DataFrame:
 
 
 def _bars(ax: Axes, lines: pd.DataFrame, label: str, unit: str) -> None:
-    ax.barh(lines[label], lines["mean"], xerr=lines["margin"], color=_COLOURS[4], capsize=3)
+    ax.barh(lines[label], lines["mean"], xerr=lines["margin"], color=COLOURS[4], capsize=3)
     ax.set(xlabel=unit, xlim=(0, 1000 if unit == _STEPS else None), ylim=(len(lines) - 0.5, -0.5))
 
 
 def _curves(ax: Axes, lines: pd.DataFrame, swept: str, label: str) -> None:
-    for (scheme, own), colour in zip(lines.groupby("scheme", sort=False), _COLOURS, strict=False):
+    for (scheme, own), colour in zip(lines.groupby("scheme", sort=False), COLOURS, strict=False):
         ax.errorbar(own[swept], own["mean"], own["margin"], marker="o", capsize=3, color=colour, label=scheme)
     ax.set(xlabel=label, ylabel=_STEPS, ylim=(0, 1000))
     ax.legend()
@@ -65,7 +65,7 @@ def _figure(number: int, steps: pd.DataFrame, shap: pd.DataFrame) -> Figure:
 
 def reproduce(folder: Path, seeds: int, quick: bool, jobs: int) -> Iterator[str]:
     """Yields what to tell the user."""
-    _shap()  # If it is missing, say so before the first fit.
+    optional("shap", "shap")  # If it is missing, say so before the first fit.
     tasks = list(study.tasks(seeds, quick))
     yield f"{len(tasks)} fits, shared between the figures. Run this again to resume."
     steps, shap = study.tidy(run(study.trial, tasks, folder / "fits.jsonl", jobs))

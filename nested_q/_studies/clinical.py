@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from .. import plots
-from .._labels import label_array
-from .._options import approximator
+from .._tables.labels import label_array
+from .._utils.arrays import Array, Codes
+from .._utils.classes import approximator
 from ..approximators import HierarchicalLinear
 from ..clinical import simulated_value
 from ..errors import EvaluationWarning, FitWarning
@@ -80,7 +81,7 @@ def trial(
     return found
 
 
-def recommendations(data: Transitions, fits: pd.DataFrame) -> NDArray[np.int64]:
+def recommendations(data: Transitions, fits: pd.DataFrame) -> Codes:
     """For each row, the action's code from the fold that held it out."""
     labels = pd.Series(
         np.concatenate(fits["recommended"].tolist()), np.concatenate(fits["positions"].tolist())
@@ -88,14 +89,14 @@ def recommendations(data: Transitions, fits: pd.DataFrame) -> NDArray[np.int64]:
     return pd.Index(data.action_labels).get_indexer(labels[data.positions])
 
 
-def _accuracy_and_f1(confusion: NDArray[np.float64]) -> NDArray[np.float64]:
+def _accuracy_and_f1(confusion: Array) -> Array:
     """From (..., logged, recommended) counts. An action that neither took is left out of the F1."""
     agreed, totals = np.einsum("...aa->...a", confusion), confusion.sum(-1) + confusion.sum(-2)
     f1 = np.divide(2 * agreed, totals, out=np.full(totals.shape, np.nan), where=totals > 0)
     return np.stack([agreed.sum(-1) / confusion.sum((-1, -2)), np.nanmean(f1, -1)], -1)
 
 
-def agreement(data: Transitions, recommended: NDArray[np.int64]) -> pd.DataFrame:
+def agreement(data: Transitions, recommended: Codes) -> pd.DataFrame:
     """Accuracy and macro F1 by group, with 95% intervals from a Bayesian bootstrap of patients."""
     lines, n = [], len(data.action_labels)
     for code, group in enumerate(data.group_labels):
@@ -117,7 +118,7 @@ def agreement(data: Transitions, recommended: NDArray[np.int64]) -> pd.DataFrame
     return pd.DataFrame(lines)
 
 
-def off_policy(data: Transitions, recommended: NDArray[np.int64], behavior: Any, quick: bool) -> pd.DataFrame:
+def off_policy(data: Transitions, recommended: Codes, behavior: Any, quick: bool) -> pd.DataFrame:
     """The value of following, for each patient, the policy that was fitted without them."""
     groups = label_array(data.group_labels)[data.groups]
     chosen = {
@@ -125,7 +126,7 @@ def off_policy(data: Transitions, recommended: NDArray[np.int64], behavior: Any,
         for group, state, action in zip(groups, data.states, recommended, strict=True)
     }
 
-    def policy(states: NDArray[np.float64], groups: NDArray[Any]) -> NDArray[np.float64]:
+    def policy(states: Array, groups: NDArray[Any]) -> Array:
         actions = [chosen[group, state.tobytes()] for group, state in zip(groups, states, strict=True)]
         return np.eye(len(data.action_labels))[actions]
 

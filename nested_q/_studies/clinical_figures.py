@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .. import plots
-from .._files import replacing
-from .._options import APPROXIMATORS
+from .._utils.classes import APPROXIMATORS
+from .._utils.extras import optional
+from .._utils.files import replacing
 from ..clinical import Cohort, simulated_value
-from ..explanation import _shap
+from ..plots._style import COLOURS
 from ..transitions import Transitions
 from . import clinical as study
 from .results import write
@@ -32,7 +32,7 @@ def _importances(shap: pd.DataFrame, title: str) -> Figure:
     for (model, own), ax in zip(shap.groupby("model", sort=False), figure.subplots(2, 2).flat, strict=False):
         table = own.pivot(index="column", columns="group", values="shap")
         top = table.loc[table.max(axis=1).nlargest(_MOST_COLUMNS).index[::-1]]
-        top.plot.barh(ax=ax, color=plots._COLOURS, title=model, xlabel="mean absolute SHAP value", ylabel="")
+        top.plot.barh(ax=ax, color=COLOURS, title=model, xlabel="mean absolute SHAP value", ylabel="")
     return figure
 
 
@@ -54,7 +54,7 @@ def _held_out_tables(
 
 def reproduce(cohort: Cohort, folder: Path, quick: bool, jobs: int) -> Iterator[str]:
     """Yields what to tell the user."""
-    _shap()  # If it is missing, say so before the first fit.
+    optional("shap", "shap")  # If it is missing, say so before the first fit.
     data, folds, is_simulated = cohort.transitions(), 2 if quick else 5, "propensity" in cohort.table
     name = "simulated" if is_simulated else "mimic"
     # A run resumes only on the same table.

@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from .._utils.arrays import Array
 from ..approximators import HierarchicalLinear
 from ..envs import NestedGridworld, collect, score
 from ..errors import EvaluationWarning
 from ..ope import evaluate
 from ..transitions import Transitions
+from ..transitions._transitions import take
 
-Array = NDArray[np.float64]
 Policy = Callable[[NDArray[Any], Any], Array]
 
 GAMMA, HORIZON = 0.9, 40
@@ -131,9 +132,11 @@ def trial(task: str, seed: int, quick: bool) -> dict[str, Any]:
     """One log serves every cell, since simulating HIV costs more than evaluating on it."""
     own, lines = TASKS[task], []
     log = logged(own, max(cells(task, quick))[0], seed)
-    luck = np.random.default_rng(seed).random(len(log))
+    uniform = np.random.default_rng(seed).random(len(log))
     for episodes, sparsity in cells(task, quick):
-        data = replace(log, rewards=np.where(luck < sparsity, 0, log.rewards))._take(log.episodes < episodes)
+        data = take(
+            replace(log, rewards=np.where(uniform < sparsity, 0, log.rewards)), log.episodes < episodes
+        )
         tables = [estimates(own, data, seed, approximator=HierarchicalLinear(), draws=_DRAWS)]
         for potential in ("linear", "neural"):
             table = estimates(

@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
 
-from .._files import replacing
-from .._tables import write_table
+from .._tables.writing import write_table
+from .._utils.files import replacing
 
 
 def mean_and_margin(lines: pd.DataFrame, by: list[str], value: str) -> pd.DataFrame:

@@ -10,7 +10,7 @@ from pathlib import Path
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from .._parallel import alone
+from .._utils.parallel import alone
 
 
 def _line(trial: Callable[..., dict], task: dict) -> str:

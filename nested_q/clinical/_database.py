@@ -12,7 +12,7 @@ from typing import Any
 import duckdb
 import pandas as pd
 
-from .._columns import listed
+from .._tables.columns import listed
 from ..errors import DataError
 
 STEP_HOURS = 6

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..envs import NestedElectrolyte, PotassiumReward, collect, score
+from ..envs import NestedElectrolyte, PotassiumReward, collect, electrolyte, score
 from ..model import NFQI
 from ._cohort import GROUPS, Cohort, Flow, with_roles
 
@@ -19,7 +19,7 @@ def _wards(patients: dict[str, int], reward: PotassiumReward | None) -> dict[str
     if min(patients.values()) < 1:
         raise ValueError(f"Each group needs at least one patient, not {patients}.")
     return {
-        group: NestedElectrolyte._vector(size, impairment=_IMPAIRMENTS[group], reward=reward)
+        group: electrolyte.vector(size, impairment=_IMPAIRMENTS[group], reward=reward)
         for group, size in patients.items()
     }
 

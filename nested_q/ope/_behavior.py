@@ -7,23 +7,24 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.optimize import minimize
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
-from .._columns import complete, numbers, refuse
-from .._schema import Scaler
-from .._splits import cross_fitting_folds
+from .._tables.columns import complete, numbers, refuse
+from .._tables.schema import Scaler
+from .._utils.arrays import Array
 from ..errors import DataError
 from ..model import NFQI
 from ..transitions import Transitions
-from ._estimators import Array
+from ..transitions._episodes import steps_of
+from ..transitions._transitions import splitter, take
 from ._log import Log
-from ._policies import as_table, ask, in_order
+from ._policies import as_table, in_order, query
 
 _SMOOTHING = 0.5
-"""Rows that each action is given in advance, so that none is estimated to be impossible."""
+"""Rows that each action is given in advance, so that none is estimated to be impossible. It is Jeffreys'
+prior."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Behavior:
     source: str
     propensities: Array
     """(row,) the probability of the logged action."""
-    chances: Array | None
+    probabilities: Array | None
     """(row, action), where they are known."""
 
 
@@ -58,12 +59,12 @@ def read(given: Any, whole: Transitions, log: Log, seed: int) -> Behavior:
     """For the rows of `log`, which are those of `whole` within the horizon."""
     data, actions = log.data, log.data.action_labels
     if given is None:
-        chances = estimate(log, seed)
-        return Behavior("estimated", log.taken(chances), chances)
+        probabilities = estimate(log, seed)
+        return Behavior("estimated", log.taken(probabilities), probabilities)
     if isinstance(given, NFQI) or callable(given):
-        source, table = "known", ask(given, whole._take(whole._steps < log.horizon), "behavior")
+        source, table = "known", query(given, take(whole, steps_of(whole) < log.horizon), "behavior")
     else:
-        source, given = "logged", _in_row_order(given, whole)[whole._steps < log.horizon]
+        source, given = "logged", _in_row_order(given, whole)[steps_of(whole) < log.horizon]
         if given.ndim == 1 or (given.shape[1] == 1 and len(actions) > 1):
             column = pd.Series(np.ravel(given), data.index, name=getattr(given, "name", None) or "behavior")
             return Behavior(source, _possible(column), None)
@@ -95,14 +96,16 @@ def _candidates(train: Log, test: Log, seed: int) -> Array:
         trees = HistGradientBoostingClassifier(
             max_iter=60, max_leaf_nodes=8, l2_regularization=1.0, early_stopping=False, random_state=seed
         )
-        for chances, model in zip(candidates[1:], (LogisticRegression(max_iter=500), trees), strict=True):
-            chances /= len(train.data)
+        for probabilities, model in zip(
+            candidates[1:], (LogisticRegression(max_iter=500), trees), strict=True
+        ):
+            probabilities /= len(train.data)
             fitted = model.fit(inputs(train), train.data.actions)
-            chances[:, seen] += (1 - 1 / len(train.data)) * fitted.predict_proba(inputs(test))
+            probabilities[:, seen] += (1 - 1 / len(train.data)) * fitted.predict_proba(inputs(test))
     return candidates
 
 
-def _mixture(likelihoods: NDArray[np.float64]) -> Array:
+def _mixture(likelihoods: Array) -> Array:
     """The shares of the (candidate, row) likelihoods' most likely mixture.
 
     Expectation-maximization stalls where candidates are alike, and a wrong one's share biases every weight.
@@ -119,12 +122,16 @@ def _mixture(likelihoods: NDArray[np.float64]) -> Array:
 
 
 def estimate(log: Log, seed: int) -> Array:
-    """(row, action) probabilities, each from classifiers that did not see the row's subject."""
+    """(row, action) probabilities, each from classifiers that did not see the row's subject.
+
+    References:
+        van der Laan, Polley and Hubbard (2007), Super learner, Stat. Appl. Genet. Mol. Biol. 6(1).
+    """
     held_out = np.empty((3, *log.policy.shape))
-    for test in cross_fitting_folds(log.data, seed):
+    for test in splitter(log.data).cross_fitting_folds(seed):
         held_out[:, test] = _candidates(log[~test], log[test], seed)
-    chances, likelihoods = np.empty_like(log.policy), log.taken(held_out)
+    probabilities, likelihoods = np.empty_like(log.policy), log.taken(held_out)
     for group in np.unique(log.data.groups):
         own = log.data.groups == group
-        chances[own] = np.tensordot(_mixture(likelihoods[:, own]), held_out[:, own], 1)
-    return chances
+        probabilities[own] = np.tensordot(_mixture(likelihoods[:, own]), held_out[:, own], 1)
+    return probabilities

@@ -6,24 +6,29 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import stats
 from scipy.sparse import csr_array
 
-from ._estimators import Array, Statistic
+from .._utils.arrays import Array, Codes
+from ._estimators import Statistic
 
 REPLICATES = 2000
+"""A 5% quantile is then known to a twentieth of a standard error."""
 _MOST_UNITS = 1000
 """More subjects are bundled at random. That saves time, and blurs an interval's width by about 2%."""
 
 
 def replicate(
     statistics: Sequence[Statistic],
-    subjects: NDArray[np.int64],
+    subjects: Codes,
     rng: np.random.Generator,
     n: int = REPLICATES,
 ) -> Array:
-    """(statistic, replicate), all on the same reweightings. `subjects` has one entry for each episode."""
+    """(statistic, replicate), all on the same reweightings. `subjects` has one entry for each episode.
+
+    References:
+        Rubin (1981), The Bayesian bootstrap, Annals of Statistics 9(1).
+    """
     distinct, subject = np.unique(subjects, return_inverse=True)
     unit = rng.permutation(len(distinct))[subject] % _MOST_UNITS
     members = csr_array((np.ones(len(unit)), (unit, np.arange(len(unit)))))

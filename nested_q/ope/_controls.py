@@ -13,12 +13,14 @@ import numpy as np
 from scipy.linalg import block_diag
 from sklearn.kernel_approximation import Nystroem
 
-from .._schema import Scaler
-from ._estimators import Array, Episodes
+from .._tables.schema import Scaler
+from .._utils.arrays import Array
+from ._estimators import Episodes
 from ._log import Log
 
 Model = Callable[[Log], Array]
 
+# All set by hand; `nested-q reproduce ope` measures the result.
 _PENALTIES = (math.inf, 10, 1, 0.1, 0.01, 0.001)
 _PENALTY_FOLDS = 5
 _LANDMARKS = 40
@@ -81,7 +83,11 @@ def scaled_weights(episodes: Episodes) -> tuple[Array, Array]:
 
 
 def shaping_terms(log: Log, episodes: Episodes) -> tuple[Array, Array]:
-    """Each episode's per-decision estimate, and the multiple of each row's potential that SCOPE adds."""
+    """Each episode's per-decision estimate, and the multiple of each row's potential that SCOPE adds.
+
+    References:
+        Parbhoo, Gottesman and Doshi-Velez (2020), Shaping control variates for off-policy evaluation.
+    """
     before, after = scaled_weights(episodes)
     return (after * episodes.rewards).sum(1), (before - after)[log.cells]
 
@@ -95,7 +101,11 @@ def linear_potential(train: Log, episodes: Episodes, rng: np.random.Generator) -
 
 
 def mrdr_losses(log: Log, episodes: Episodes, behavior: Array, basis: Array) -> list[Quadratic]:
-    """DR's variance up to a constant, for each fold, in the (action, feature) coefficients of Q."""
+    """DR's variance up to a constant, for each fold, in the (action, feature) coefficients of Q.
+
+    References:
+        Farajtabar, Chow and Ghavamzadeh (2018), More robust doubly robust off-policy evaluation, ICML.
+    """
     before, after = scaled_weights(episodes)
     to_come = (after * episodes.rewards)[:, ::-1].cumsum(1)[:, ::-1]
     weight, weighted_return = (before * after)[log.cells], (before * to_come)[log.cells]

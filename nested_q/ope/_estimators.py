@@ -1,6 +1,13 @@
 """The estimators' formulas, on (episode, step) arrays.
 
 Each returns a `Statistic`, so that an estimate and its bootstrap replicates come from one formula.
+
+References:
+    Importance sampling: Precup, Sutton and Singh (2000), Eligibility traces for off-policy policy
+    evaluation, ICML.
+    DR: Jiang and Li (2016), Doubly robust off-policy value evaluation for reinforcement learning, ICML.
+    WDR: Thomas and Brunskill (2016), Data-efficient off-policy policy evaluation for reinforcement
+    learning, ICML.
 """
 
 from __future__ import annotations
@@ -12,9 +19,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[np.float64]
+from .._utils.arrays import Array, Codes, Flags
 
 
 class Statistic(NamedTuple):
@@ -136,7 +142,7 @@ def weighted_doubly_robust(episodes: Episodes, control: Control) -> Statistic:
     return partial_returns(episodes, control).then(lambda returns: returns[:, -1])
 
 
-def logged_value(episodes: Episodes, lengths: NDArray[np.int64], is_open: NDArray[np.bool_]) -> Statistic:
+def logged_value(episodes: Episodes, lengths: Codes, is_open: Flags) -> Statistic:
     """The mean return. Open episodes, cut off before the horizon, count as in a Kaplan-Meier curve."""
     if not is_open.any():
         return mean(episodes.returns)

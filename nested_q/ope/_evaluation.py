@@ -4,28 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .._diagnostics import require_transitions
-from ..approximators.base import Approximator, require_choice
-from ..posterior import check_level
+from ..approximators._checks import check_gamma, check_level, require_choice, require_share
+from ..approximators.base import Approximator
+from ..model._estimator import fitted
 from ..transitions import Transitions
+from ..transitions._checks import require_transitions
 from . import _behavior, _fqe, _warnings
 from ._controls import linear_potential
 from ._groups import BY_WEIGHTS, WITH_FQE, Group
 from ._log import choose_horizon, within
 from ._neural_potential import neural_potential
-from ._policies import Policy, PolicyLike, as_function, consult
+from ._policies import Policy, PolicyLike, as_function, query_log
 
 ESTIMATORS = ("is", "pdis", "wis", "pdwis", "fqe", "dr", "wdr", "mrdr", "magic", "scope")
 _CAN_EXTRAPOLATE = ("fqe", "dr", "wdr", "magic")
 """Not MRDR: its Q is fitted for low variance, which leaves its level free."""
 _POTENTIALS = {"linear": linear_potential, "neural": neural_potential}
 _GAMMA = 0.9
+"""`NFQI`'s default."""
 
 
 def evaluate(
@@ -67,21 +68,21 @@ def evaluate(
     require_transitions(data)
     function = as_function(policy)
     if gamma is None:
-        gamma = function.model._fitted_with["gamma"] if isinstance(function, Policy) else _GAMMA
+        gamma = fitted(function.model).settings["gamma"] if isinstance(function, Policy) else _GAMMA
     _check_settings(gamma, level, potential, potential_share)
     fqe_settings = _fqe.Settings.checked(approximator, draws, device)
     steps = choose_horizon(data, horizon, extrapolate)
-    log = consult(function, within(data, steps), steps, float(gamma))
+    log = query_log(function, within(data, steps), steps, float(gamma))
     names = _names(estimators, bool(log.is_open.any()))
     _warnings.of_training_episodes(function, data)
     if horizon is None:
         _warnings.of_short_horizon(data, steps)
 
     logging = _behavior.read(behavior, data, log, seed)
-    chances = logging.chances
-    if chances is None and "mrdr" in names:
+    probabilities = logging.probabilities
+    if probabilities is None and "mrdr" in names:
         # Only its variance depends on the other actions' propensities, so estimates of them will do.
-        chances = _behavior.estimate(log, seed)
+        probabilities = _behavior.estimate(log, seed)
     fqe = None
     if with_fqe := [name for name in names if name in (*WITH_FQE, "magic")]:
         fqe = _fqe.cross_fit(log, fqe_settings, seed)
@@ -95,14 +96,14 @@ def evaluate(
             statistics = {name: BY_WEIGHTS[name](group.episodes) for name in names if name in BY_WEIGHTS}
             if "scope" in names:
                 statistics["scope"] = group.scope(_POTENTIALS[potential], potential_share)
-            if chances is not None and "mrdr" in names:
-                statistics["mrdr"] = group.mrdr(chances[rows])
+            if probabilities is not None and "mrdr" in names:
+                statistics["mrdr"] = group.mrdr(probabilities[rows])
             estimates = group.bootstrapped(statistics)
             if fqe is not None:
                 own = replace(fqe, q=fqe.q[:, rows], v=fqe.v[:, rows], counts=fqe.counts[:, rows[log.ends]])
                 estimates |= group.with_fqe(with_fqe, own)
             lines += [{"group": label, "estimator": n, **group.line(estimates[n], level)} for n in names]
-        known = None if logging.chances is None else logging.chances[rows]
+        known = None if logging.probabilities is None else logging.probabilities[rows]
         _warnings.of_poor_overlap(label, group.log, group.episodes, known)
     table = pd.DataFrame(lines).assign(horizon=steps, gamma=float(gamma), behavior=logging.source)
     _warnings.of_undefined(table)
@@ -110,12 +111,11 @@ def evaluate(
 
 
 def _check_settings(gamma: Any, level: float, potential: str, potential_share: float | None) -> None:
-    if not (isinstance(gamma, Real) and 0 <= float(gamma) <= 1):
-        raise ValueError(f"gamma must be a number from 0 to 1, not {gamma!r}.")
+    check_gamma(gamma)
     check_level(level)
     require_choice("potential", potential, tuple(_POTENTIALS))
-    if potential_share is not None and not 0 < potential_share < 1:
-        raise ValueError(f"potential_share must be None or lie between 0 and 1, not {potential_share!r}.")
+    if potential_share is not None:
+        require_share("potential_share", potential_share)
 
 
 def _names(estimators: Sequence[str] | str | None, extrapolates: bool) -> list[str]:

@@ -7,28 +7,28 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import log_ndtr
 from sklearn.base import clone
-from threadpoolctl import threadpool_limits
 
-from .. import _problem, _resources, approximators
-from .._diagnostics import check_data
-from .._loop import Loop, stride
-from .._mask import Mask
-from .._perturbation import Perturbation
-from .._qfunction import QFunction, chunks
-from .._rows import Rows
-from .._schema import Scaler, StateColumn
-from .._schemes import phases
-from .._settings import resolve_device
-from .._splits import folds
-from ..approximators.base import Approximator, require_counts
+from .. import approximators
+from .._fqi.backups import PolicyBackup
+from .._fqi.loop import Loop, fitting_context
+from .._fqi.problem import build_problem
+from .._fqi.qfunction import QFunction, chunks
+from .._fqi.resources import resolve_device, stride
+from .._fqi.setup import encode
+from .._fqi.stopping import default_max_iter
+from .._tables.schema import StateColumn
+from .._utils.arrays import Array
+from ..approximators._checks import check_draws
+from ..approximators._resampling import bootstrap_weights
+from ..approximators.base import Approximator
 from ..transitions import Transitions
-from ._estimators import Array
+from ..transitions._checks import check_data
+from ..transitions._transitions import splitter
 from ._log import Log
 
 _TOLERANCE = 0.01
-_TWICING = 1.0
+"""`NFQI`'s default."""
 
 
 def _timed(log: Log) -> Transitions:
@@ -71,53 +71,33 @@ class Settings(NamedTuple):
             raise ValueError(f"FQE needs an instance such as GaussianProcess(), not {approximator!r}.")
         approximator = approximator or approximators.GaussianProcess()
         draws = approximator.default_draws if draws is None else draws
-        require_counts(draws=draws)
-        if draws < 2:
-            raise ValueError("draws must be at least 2, since one draw has no spread.")
+        check_draws(draws)
         return cls(approximator, draws, resolve_device(device))
 
 
-def _expectation(q: torch.Tensor, policy: torch.Tensor | None) -> torch.Tensor:
-    assert policy is not None
-    return (q.transpose(1, 2) * policy.T.contiguous()).sum(1)
-
-
-@torch.no_grad()
+@fitting_context()
 def fit(log: Log, settings: Settings, rng: np.random.Generator) -> Fit:
-    data = _timed(log)
+    """The policy may take an action that no row did. Its Q is then the prior's, not ruled out.
+
+    References:
+        Le, Voloshin and Yue (2019), Batch policy learning under constraints, ICML.
+    """
+    data, (approximator, draws, device) = _timed(log), settings
     check_data(data, gamma=0)
-    (phase,) = phases("joint", len(data.group_labels))
-    q = QFunction(
-        scaler=Scaler.learn(data.schema.columns, data.states),
-        stages=[],
-        supported=np.ones((len(data.group_labels), len(data.action_labels)), dtype=bool),
-        mask=Mask(None, data.schema),
-        n_draws=settings.draws,
-        device=settings.device,
-    )
     horizon = min(log.horizon, 1 / (1 - log.gamma)) if log.gamma < 1 else log.horizon
-    precision = _resources.precision(settings.approximator, data, q.n_draws, horizon, _TOLERANCE)
-    _resources.require_memory_to_fit(settings.approximator, data, q.n_draws, precision, q.device)
-    perturbation = Perturbation.draw(data, "episode", q.n_draws, rng)
-    # The policy may take an action that no row did. Its Q is then the prior's, not ruled out.
-    problem = _problem.build(
-        Rows.logged(data, perturbation),
-        phase,
-        q,
-        twicing=_TWICING,
-        gamma=log.gamma,
-        horizon=horizon,
-        q_range=None,
-        precision=precision,
-        policy=log.next_policy[data.usable],
+    setup = encode(
+        data, approximator, rng, gamma=log.gamma, horizon=horizon, draws=draws, tol=_TOLERANCE, device=device
     )
-    fitted, max_iter = clone(settings.approximator), min(5000, round(20 * horizon) + 50)
-    with threadpool_limits(1, user_api="blas"):
-        loop = Loop(fitted, problem, _expectation, rng, tol=_TOLERANCE, max_iter=max_iter)
-        while not loop.is_done:
-            *_, last = loop.advance(stride(q.device))
-    noise = perturbation.noise[:, perturbation.clusters[data.starts]].astype(float)
-    return Fit(replace(q, stages=[(phase, fitted)]), last.converged, -log_ndtr(-noise))
+    (phase,), zero, fitted = setup.phases, setup.zero, clone(approximator)
+    problem = build_problem(setup, setup.logged_rows(), phase, zero)
+    policy = log.next_policy[data.usable][problem.next_states.source]
+    backup = PolicyBackup(zero.tensor(policy).to(setup.precision))
+    loop = Loop(fitted, problem, backup, rng, tol=_TOLERANCE, max_iter=default_max_iter(horizon))
+    while not loop.is_done:
+        *_, last = loop.advance(stride(device))
+    noise = setup.perturbation.noise[:, setup.perturbation.clusters[data.starts]]
+    counts = bootstrap_weights(noise.astype(float))
+    return Fit(replace(zero, phases=[(phase, fitted)]), last.converged, counts)
 
 
 @dataclass(frozen=True)
@@ -135,7 +115,9 @@ def cross_fit(log: Log, settings: Settings, seed: int) -> CrossFit:
     """Two halves share no row, so the mean of their draws has the spread of a fit to all."""
     q, v = np.empty((2, settings.draws, len(log.data)))
     counts, converged = np.empty((len(q), len(log.subjects))), True
-    for train, rng in zip(folds(log.data, 2, seed), np.random.default_rng(seed).spawn(2), strict=True):
+    for train, rng in zip(
+        splitter(log.data).folds(2, seed), np.random.default_rng(seed).spawn(2), strict=True
+    ):
         half = fit(log[train], settings, rng)
         q[:, ~train], v[:, ~train] = half.predict(log[~train])
         counts[:, train[log.ends]], converged = half.counts, converged and half.converged

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._splits import cross_fitting_folds, held_out
+from .._utils.arrays import Array, Flags
+from ..transitions._transitions import splitter
 from . import _bootstrap, _controls, _estimators
 from ._controls import Model
-from ._estimators import Array, Control, Episodes, Statistic
+from ._estimators import Control, Episodes, Statistic
 from ._fqe import CrossFit
 from ._log import Log
 from ._magic import magic
@@ -30,7 +30,7 @@ WITH_FQE = {
     "wdr": _estimators.weighted_doubly_robust,
 }
 
-Rows = NDArray[np.bool_]
+Rows = Flags
 
 
 class Estimate(NamedTuple):
@@ -101,13 +101,13 @@ class Group:
         return log, log.episodes(self.propensities[rows])
 
     def _folds(self) -> list[tuple[Rows, Rows]]:
-        return [(~test, test) for test in cross_fitting_folds(self.log.data, self.seed)]
+        return [(~test, test) for test in splitter(self.log.data).cross_fitting_folds(self.seed)]
 
     def scope(self, potential: Callable[..., Model], split: float | None) -> Statistic:
         if split is None:
             splits = self._folds()
         else:
-            test = held_out(self.log.data, 1 - split, self.seed)
+            test = splitter(self.log.data).held_out(1 - split, self.seed)
             splits = [(~test, test)]
         return self._cross_fitted(lambda rows: potential(*self._training(rows), self._rng()), splits)
 

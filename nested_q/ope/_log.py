@@ -6,17 +6,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..approximators.base import require_counts
+from .._utils.arrays import Array, Codes, Flags
+from ..approximators._checks import require_counts
 from ..errors import DataError
 from ..transitions import Transitions
-from ._estimators import Array, Control, Episodes, Statistic, logged_value
+from ..transitions._episodes import steps_of
+from ..transitions._transitions import take
+from ._estimators import Control, Episodes, Statistic, logged_value
 
 
 def choose_horizon(data: Transitions, horizon: int | None, extrapolate: bool) -> int:
     ends = np.roll(data.starts, -1)
-    lengths, is_truncated = data._steps[ends] + 1, ~data.terminals[ends]
+    lengths, is_truncated = steps_of(data)[ends] + 1, ~data.terminals[ends]
     longest = int(lengths.max())
     shortest = int(lengths[is_truncated].min(initial=longest))
     if horizon is None:
@@ -33,8 +35,8 @@ def choose_horizon(data: Transitions, horizon: int | None, extrapolate: bool) ->
 
 def within(data: Transitions, horizon: int) -> Transitions:
     """The first steps of each episode. The horizon's last one is terminal, as nothing after it counts."""
-    kept = data._take(data._steps < horizon)
-    return replace(kept, terminals=kept.terminals | (kept._steps == horizon - 1))
+    kept = take(data, steps_of(data) < horizon)
+    return replace(kept, terminals=kept.terminals | (steps_of(kept) == horizon - 1))
 
 
 @dataclass(frozen=True)
@@ -47,28 +49,28 @@ class Log:
     next_policy: Array
     """The same at each row's next state; arbitrary where there is none."""
 
-    def __getitem__(self, rows: NDArray[np.bool_]) -> Log:
+    def __getitem__(self, rows: Flags) -> Log:
         """Whole episodes."""
         return replace(
-            self, data=self.data._take(rows), policy=self.policy[rows], next_policy=self.next_policy[rows]
+            self, data=take(self.data, rows), policy=self.policy[rows], next_policy=self.next_policy[rows]
         )
 
     @cached_property
-    def cells(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def cells(self) -> tuple[Codes, Codes]:
         """Each row's episode, counted from 0, and its step."""
-        return self.data.starts.cumsum() - 1, self.data._steps
+        return self.data.starts.cumsum() - 1, steps_of(self.data)
 
     @cached_property
-    def ends(self) -> NDArray[np.bool_]:
+    def ends(self) -> Flags:
         return np.roll(self.data.starts, -1)
 
     @cached_property
-    def is_open(self) -> NDArray[np.bool_]:
+    def is_open(self) -> Flags:
         """For each episode, whether it is cut off before the horizon."""
         return ~self.data.terminals[self.ends]
 
     @property
-    def subjects(self) -> NDArray[np.int64]:
+    def subjects(self) -> Codes:
         """For each episode."""
         return self.data.subjects[self.ends]
 

@@ -1,4 +1,9 @@
-"""MAGIC: the blend of partial returns with the least estimated squared error."""
+"""MAGIC: the blend of partial returns with the least estimated squared error.
+
+References:
+    Thomas and Brunskill (2016), Data-efficient off-policy policy evaluation for reinforcement learning,
+    ICML.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +12,21 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 
+from .._utils.arrays import Array, Codes
 from ._bootstrap import replicate
-from ._estimators import Array, Control, Episodes, Statistic, partial_returns, weighted_doubly_robust
+from ._estimators import Control, Episodes, Statistic, partial_returns, weighted_doubly_robust
 
 _REPLICATES = 200
+"""The paper's number."""
 _QUARTILES = (0.25, 0.75)
+"""The paper's 50% interval."""
 _RIDGE = 1e-8
+"""Breaks ties between partial returns that are equal."""
 
 
-def blend(
-    episodes: Episodes, control: Control, subjects: NDArray[np.int64], low: float, high: float
-) -> Array:
+def blend(episodes: Episodes, control: Control, subjects: Codes, low: float, high: float) -> Array:
     """Shares of the partial returns. One's bias is taken to be its distance from [low, high]."""
     shares = episodes.relative_weights / episodes.relative_weights.sum(0)
     terms = np.c_[control.start / len(subjects), shares * control.residuals * episodes.discounts].cumsum(1)
@@ -37,7 +43,7 @@ def blend(
 
 
 def magic(
-    episodes: Episodes, control: Control, subjects: NDArray[np.int64], rng: np.random.Generator
+    episodes: Episodes, control: Control, subjects: Codes, rng: np.random.Generator
 ) -> Callable[[Episodes, Control], Statistic]:
     """The estimator with its blend chosen, and from then on fixed."""
     weighted = weighted_doubly_robust(episodes, control)

@@ -6,12 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._schema import Scaler
+from .._tables.schema import Scaler
+from .._utils.arrays import Array
 from ..approximators._networks import Network
 from ._controls import Model, penalty_folds, shaping_terms
-from ._estimators import Array, Episodes
+from ._estimators import Episodes
 from ._log import Log
 
+# All set by hand; `nested-q reproduce ope` measures the result.
 _HIDDEN = (32, 32)
 _STEPS = 300
 _CHECK_EVERY = 10

@@ -10,12 +10,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from .._columns import listed, numbers, plain, refuse
-from .._labels import _sort_key, label_array
+from .._tables.columns import listed, numbers, plain, refuse
+from .._tables.labels import label_array, sort_key
+from .._utils.arrays import Array
+from ..approximators._checks import require_number
 from ..errors import DataError
 from ..model import NFQI
+from ..model._estimator import fitted
 from ..transitions import Transitions
-from ._estimators import Array
+from ..transitions._transitions import take
 from ._log import Log
 
 _ROUNDING = 0.005
@@ -39,14 +42,13 @@ class Policy:
     epsilon: float = 0.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.epsilon <= 1:
-            raise ValueError(f"epsilon must be a probability, not {self.epsilon!r}.")
+        require_number("epsilon", self.epsilon, "a probability", 0, 1)
         if np.ndim(self.usual):
             raise ValueError("usual must be one label, since a policy is also asked about other states.")
 
     def __call__(self, states: Any, groups: Any = None) -> Array:
-        parts = []
-        for _, q in self.model._posterior_chunks(states, groups):
+        fit, parts = fitted(self.model), []
+        for _, q in fit.posterior_chunks(fit.parse(states, groups)):
             chosen = q.recommend(self.rule, level=self.level, usual=self.usual, seed=0)
             by_rule = q.prob_best if self.rule == "thompson" else chosen[:, None] == q.actions
             evenly = q.allowed / q.allowed.sum(1, keepdims=True)
@@ -81,47 +83,47 @@ def as_table(given: Any, index: pd.Index, actions: tuple[Any, ...], name: str) -
             f"The {name} gave probabilities for {listed(table.columns)}, but the actions are "
             f"{listed(actions)}. Give a column for each in that order, or a frame with them as its columns."
         )
-    chances = np.column_stack([numbers(column) for _, column in table.items()])
-    totals = pd.Series(chances.sum(1), index, name=name)
-    is_sound = (chances >= 0).all(1) & (np.abs(totals - 1) <= _ROUNDING * table.shape[1])
+    probabilities = np.column_stack([numbers(column) for _, column in table.items()])
+    totals = pd.Series(probabilities.sum(1), index, name=name)
+    is_sound = (probabilities >= 0).all(1) & (np.abs(totals - 1) <= _ROUNDING * table.shape[1])
     remedy = "They must be complete, at least 0, and add up to 1."
     refuse(totals, ~is_sound, "the probabilities add up to {} or one is negative", remedy)
-    return pd.DataFrame(chances / totals.to_numpy()[:, None], index, table.columns)
+    return pd.DataFrame(probabilities / totals.to_numpy()[:, None], index, table.columns)
 
 
-def ask(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
+def query(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
     """Its probabilities at the states of `data`."""
     function, states = as_function(policy), data.schema.decode(data.states, data.index)
     groups = label_array(data.group_labels)[data.groups]
     if not isinstance(function, Policy):
         return as_table(function(states.to_numpy(copy=True), groups), data.index, data.action_labels, name)
     # A model fitted without groups serves any.
-    chances = function(states, None if function.model._schema.group_column is None else groups)
+    probabilities = function(states, None if fitted(function.model).schema.group_column is None else groups)
     own = function.model.actions_
     if not set(own) & set(data.action_labels):
         raise DataError(
             f"The model's actions are {listed(own)}, but the data's {listed(data.action_labels)}."
         )
-    table = pd.DataFrame(chances, data.index, pd.Index(own, dtype=object))
+    table = pd.DataFrame(probabilities, data.index, pd.Index(own, dtype=object))
     return in_order(table, _union(own, data.action_labels))
 
 
 def _union(*labels: Any) -> tuple[Any, ...]:
-    return tuple(sorted({plain(label) for some in labels for label in some}, key=_sort_key))
+    return tuple(sorted({plain(label) for some in labels for label in some}, key=sort_key))
 
 
 def in_order(table: pd.DataFrame, actions: tuple[Any, ...]) -> pd.DataFrame:
     return table.reindex(columns=pd.Index(actions, dtype=object), fill_value=0.0)
 
 
-def consult(policy: PolicyLike, data: Transitions, horizon: int, gamma: float) -> Log:
+def query_log(policy: PolicyLike, data: Transitions, horizon: int, gamma: float) -> Log:
     """`data` ends at the horizon. Actions that only the policy knows are added to its labels."""
     goes_on = data.usable & ~data.terminals
     # Most next states are the next row's state, and the policy is not asked about those twice.
     is_new = goes_on & (np.roll(data.starts, -1) | (data.next_states != np.roll(data.states, -1, 0)).any(1))
     rows = np.r_[np.arange(len(data)), np.flatnonzero(is_new)]
-    asked = replace(data._take(rows), states=np.r_[data.states, data.next_states[is_new]])
-    table = ask(policy, asked, "policy")
+    asked = replace(take(data, rows), states=np.r_[data.states, data.next_states[is_new]])
+    table = query(policy, asked, "policy")
     actions = _union(table.columns)
     here, there = np.split(in_order(table, actions).to_numpy(), [len(data)])
     following = np.where(goes_on[:, None], np.roll(here, -1, 0), here)

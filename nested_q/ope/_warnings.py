@@ -8,18 +8,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._columns import listed
-from .._fingerprints import fingerprints, shared_episodes
+from .._tables.columns import listed
+from .._utils.arrays import Array
 from ..errors import EvaluationWarning, OverlapWarning
+from ..model._estimator import fitted
 from ..transitions import Transitions
-from ._estimators import Array, Episodes
+from ..transitions._episodes import steps_of
+from ..transitions._fingerprints import fingerprints, shared_episodes
+from ._estimators import Episodes
 from ._log import Log
 from ._policies import Policy
 
 _ENOUGH_EPISODES = 30
+"""The usual rule of thumb for a normal interval on a mean."""
 _ENOUGH_SHARE = 0.02
+"""Of the episodes. Set by hand."""
 _UNSUPPORTED = 0.01
-"""The mean probability of impossible actions that is worth a warning."""
+"""The mean probability of impossible actions that is worth a warning. Set by hand."""
 
 
 def warn(message: str, kind: type[EvaluationWarning] = EvaluationWarning) -> None:
@@ -28,8 +33,8 @@ def warn(message: str, kind: type[EvaluationWarning] = EvaluationWarning) -> Non
 
 def of_training_episodes(policy: Any, data: Transitions) -> None:
     if isinstance(policy, Policy):
-        states = policy.model._schema.parse(data.schema.decode(data.states, data.index))
-        if shared := shared_episodes(policy.model._trained_on, fingerprints(states, data)):
+        states = fitted(policy.model).schema.parse(data.schema.decode(data.states, data.index))
+        if shared := shared_episodes(fitted(policy.model).trained_on, fingerprints(states, data)):
             warn(
                 f"The policy was fitted on at least {shared} of these {data.starts.sum()} episodes, so its "
                 "value is overstated. Fit on one part of data.split() and evaluate on the other "
@@ -38,7 +43,7 @@ def of_training_episodes(policy: Any, data: Transitions) -> None:
 
 
 def of_short_horizon(data: Transitions, horizon: int) -> None:
-    if beyond := np.sum(data._steps >= horizon):
+    if beyond := np.sum(steps_of(data) >= horizon):
         warn(
             f"The values are for a horizon of {horizon} step{'s' * (horizon > 1)}, the shortest truncated "
             f"episode; {beyond:,} of {len(data):,} rows come later. To let a model fill in truncated "

@@ -1,0 +1,1 @@
+"""The Gaussian nested regression behind the linear, Gaussian process and neural classes."""

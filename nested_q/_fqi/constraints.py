@@ -1,0 +1,88 @@
+"""Which actions are forbidden in which states. The rules are data, so a model file can hold them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._tables.columns import listed, plain
+from .._tables.schema import Schema
+from .._utils.arrays import Array, Codes, Flags
+from ..errors import DataError
+
+Rules = Sequence[tuple[Any, ...]]
+"""Each is (action, condition, ...), and a condition is (column, comparison, value)."""
+
+COMPARISONS: Mapping[str, Callable[[Any, Any], Any]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_EXAMPLE = "[('raise', ('dose_mg', '>=', 120))]"
+
+
+class _Condition(NamedTuple):
+    position: int
+    """Among the state's columns; the group comes after them."""
+    compare: Callable[[Any, Any], Any]
+    value: float
+
+
+def _code(label: Any, known: Sequence[Any], what: str) -> int:
+    if label not in known:
+        raise ValueError(f"forbid names {label!r}, which is not {what}. Use one of {listed(known)}.")
+    return known.index(label)
+
+
+def _condition(condition: Any, schema: Schema) -> _Condition:
+    if not isinstance(condition, list | tuple) or len(condition) != 3:
+        raise ValueError(f"A condition of forbid is (column, comparison, value), not {condition!r}.")
+    name, comparison, value = condition
+    levels: dict[Hashable, Sequence[Any] | None] = {column.name: column.levels for column in schema.columns}
+    if schema.group_column is not None:
+        levels.setdefault(schema.group_column, schema.groups)
+    position = _code(name, list(levels), "a state column or the group column")
+    if (known := levels[name]) is not None:
+        _code(comparison, ("==", "!="), f"a comparison for the categories of {name!r}")
+        value = _code(value, known, f"a label of {name!r}")
+    elif not isinstance(value, Real) or np.isnan(float(value)):
+        raise ValueError(f"forbid compares the numbers of {name!r} with {value!r}. Give a number.")
+    _code(comparison, list(COMPARISONS), "a comparison")
+    return _Condition(position, COMPARISONS[comparison], float(value))
+
+
+class Mask:
+    def __init__(self, rules: Rules | None, schema: Schema) -> None:
+        rules = () if rules is None else rules
+        if not isinstance(rules, list | tuple) or not all(isinstance(r, list | tuple) and r for r in rules):
+            raise ValueError(f"forbid must list rules such as {_EXAMPLE}, not {rules!r}.")
+        self._n_actions = len(schema.actions)
+        self._rules = [
+            (_code(action, schema.actions, "an action"), [_condition(c, schema) for c in conditions])
+            for action, *conditions in rules
+        ]
+
+    def __call__(self, states: Array, groups: Codes) -> Flags:
+        """(state, action): True where no rule has all its conditions met."""
+        columns, allowed = [*states.T, groups], np.ones((len(states), self._n_actions), dtype=bool)
+        for action, conditions in self._rules:
+            met = [compare(columns[position], value) for position, compare, value in conditions]
+            allowed[:, action] &= ~np.all(met, axis=0)
+        return allowed
+
+
+def require_an_action(allowed: Flags, index: pd.Index, where: str = "row") -> None:
+    stuck = np.flatnonzero(~allowed.any(1))
+    if len(stuck):
+        raise DataError(
+            f"No action is left at {where} {plain(index[stuck[0]])!r} ({len(stuck)} in all): each is "
+            "forbidden or has no data behind it. Allow at least one."
+        )

@@ -1,0 +1,113 @@
+"""A fitted Q: the approximators of all phases, added up for each group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._tables.schema import Scaler
+from .._utils.arrays import Array, Codes, Flags
+from ..approximators.base import Approximator, Parameter
+from .constraints import Mask
+from .resources import require_memory
+from .schemes import Phase
+
+_CHUNK = 4096
+"""States. With 128 draws of 50 actions, 200 MB."""
+
+
+@dataclass
+class QFunction:
+    scaler: Scaler
+    phases: list[tuple[Phase, Approximator]]
+    supported: Flags
+    """(group, action): whether any row behind that group's Q took that action."""
+    mask: Mask
+    n_draws: int
+    device: torch.device
+
+    def tensor(self, values: NDArray[np.generic]) -> Tensor:
+        return torch.as_tensor(np.ascontiguousarray(values), device=self.device)
+
+    def inputs(self, states: Array) -> Tensor:
+        return self.tensor(self.scaler(states))
+
+    @torch.no_grad()
+    def __call__(self, states: Array, groups: Codes, dtype: torch.dtype = torch.float64) -> Tensor:
+        """(draw, state, action) on the device."""
+        shape = (self.n_draws, self.supported.shape[1], len(states))
+        require_memory(
+            math.prod(shape) * dtype.itemsize,
+            self.device,
+            f"Holding {self.n_draws:,} draws at {len(states):,} states",
+            "Ask for fewer states at a time, or lower draws.",
+        )
+        q = torch.zeros(shape, dtype=dtype, device=self.device).transpose(1, 2)
+        for group in np.unique(groups).tolist():
+            members = np.flatnonzero(groups == group)
+            for chunk in chunks(len(members)):
+                inputs, rows = (
+                    self.inputs(states[members[chunk]]),
+                    torch.as_tensor(members[chunk], device=self.device),
+                )
+                for phase, approximator in self.phases:
+                    for component in phase.components_of.get(group, ()):
+                        q[:, rows] += approximator.predict(inputs, component).to(dtype)
+        return q
+
+    def quick_mean(self) -> Callable[[Tensor, Codes], Tensor]:
+        """From inputs and groups to the (state, action) mean over draws, for many calls with few states."""
+        parts = [
+            (
+                approximator.quick_mean(component),
+                np.array(
+                    [component in phase.components_of.get(group, ()) for group in range(len(self.supported))]
+                ),
+            )
+            for phase, approximator in self.phases
+            for component in sorted(set().union(*phase.components_of.values()))
+        ]
+
+        def mean(inputs: Tensor, groups: Codes) -> Tensor:
+            total = inputs.new_zeros(len(inputs), self.supported.shape[1])
+            for part, served in parts:
+                if len(members := np.flatnonzero(served[groups])):
+                    rows = slice(None) if len(members) == len(groups) else self.tensor(members)
+                    total[rows] += part(inputs[rows])
+            return total
+
+        return mean
+
+    def allowed(self, states: Array, groups: Codes) -> Flags:
+        """(state, action): whether the action has data behind it and is not forbidden."""
+        return self.supported[groups] & self.mask(states, groups)
+
+    def parameters(self, actions: Sequence[Any], groups: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
+        """Of all phases, by ArviZ group, under the given labels."""
+        merged: dict[str, dict[str, Parameter]] = {}
+        for phase, approximator in self.phases:
+            n_components = max(phase.fitted_as.values()) + 1
+            members = [
+                [groups[g] for g, own in phase.fitted_as.items() if own == c] for c in range(n_components)
+            ]
+            labels = [
+                found[0] if len(found) == 1 else " + ".join(map(str, found)) or "none" for found in members
+            ]
+            prefix = f"{phase.name.replace(' ', '_')}_" if len(self.phases) > 1 else ""
+            for group, parameters in approximator.parameters(self.scaler.names, actions, labels).items():
+                for name, (draws, axes) in parameters.items():
+                    own_axes = {prefix + axis: values for axis, values in axes.items()}
+                    merged.setdefault(group, {})[prefix + name] = Parameter(draws, own_axes)
+        return merged
+
+
+def chunks(length: int) -> Iterator[slice]:
+    """Slices small enough that all draws of one fit easily in memory."""
+    return (slice(start, start + _CHUNK) for start in range(0, length, _CHUNK))

@@ -1,0 +1,101 @@
+"""Rows with a Bellman target, logged or synthetic, and their layout for an approximator."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from .._utils.arrays import Array, Codes
+from ..approximators.base import Design
+from ..transitions import Transitions
+from ..transitions._episodes import filled_next_states
+from .bellman import draw_quantiles
+from .perturbation import Perturbation
+from .qfunction import QFunction
+from .schemes import Phase
+
+
+@dataclass(frozen=True)
+class Rows:
+    states: Array
+    actions: Codes
+    groups: Codes
+    next_states: Array
+    """A terminal row stands in for its own."""
+    rewards: Array
+    """(row, 1), or (row, draw) where the draws disagree."""
+    continues: Array
+    """The probability that the episode goes on, shaped like `rewards`."""
+    clusters: Codes
+    index: pd.Index
+    noise: NDArray[np.float32]
+    """(draw, cluster)"""
+
+    @classmethod
+    def logged(cls, data: Transitions, perturbation: Perturbation) -> Rows:
+        return cls(
+            states=data.states,
+            actions=data.actions,
+            groups=data.groups,
+            next_states=filled_next_states(data),
+            rewards=data.rewards[:, None],
+            continues=np.where(data.terminals[:, None], 0.0, 1.0),
+            clusters=perturbation.clusters,
+            noise=perturbation.noise,
+            index=data.index,
+        )[data.usable]
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __getitem__(self, rows: NDArray[np.generic]) -> Rows:
+        return replace(
+            self, **{f.name: getattr(self, f.name)[rows] for f in fields(self) if f.name != "noise"}
+        )
+
+    def __add__(self, other: Rows) -> Rows:
+        """The rows of both, which share no cluster."""
+        other = replace(other, clusters=other.clusters + self.noise.shape[1])
+
+        def stacked(name: str) -> NDArray[np.generic]:
+            parts = [getattr(rows, name) for rows in (self, other)]
+            width = max(part.shape[1:] for part in parts)
+            return np.concatenate([np.broadcast_to(part, (len(part), *width)) for part in parts])
+
+        arrays = {
+            field.name: stacked(field.name) for field in fields(self) if field.name not in ("index", "noise")
+        }
+        arrays["noise"] = np.c_[self.noise, other.noise]
+        return Rows(**arrays, index=self.index.append(other.index))  # type: ignore[arg-type]
+
+    def fitted_as(self, phase: Phase) -> Codes:
+        """Each row's group in the phase's regression, or −1 if the phase leaves it out."""
+        return np.array([phase.fitted_as.get(group, -1) for group in range(self.groups.max() + 1)])[
+            self.groups
+        ]
+
+    def order(self, phase: Phase) -> Codes:
+        """The positions of the phase's rows, sorted as a `Design` needs them."""
+        fitted_as = self.fitted_as(phase)
+        own = np.flatnonzero(fitted_as >= 0)
+        return own[np.lexsort((self.actions[own], fitted_as[own]))]
+
+    def design(self, phase: Phase, q: QFunction, bounds: tuple[float, float] | None = None) -> Design:
+        """Of rows that are in `order`."""
+        counts = np.zeros((max(phase.fitted_as.values()) + 1, q.supported.shape[1]), dtype=np.int64)
+        np.add.at(counts, (self.fitted_as(phase), self.actions), 1)
+        inputs = q.inputs(self.states)
+        return Design(
+            inputs=inputs,
+            actions=q.tensor(self.actions),
+            counts=counts,
+            weights=q.tensor(np.ones(len(self))),
+            clusters=self.clusters,
+            noise=q.tensor(self.noise),
+            twicing=2 * draw_quantiles(q.n_draws, inputs),
+            shared=phase.shared,
+            bounds=bounds if phase.shared else None,
+        )

@@ -1,0 +1,1 @@
+"""Tables: from a file or a frame to checked, typed columns, and back to a file."""

@@ -1,0 +1,134 @@
+"""Labels: the values of actions, groups and categories, and their codes."""
+
+from __future__ import annotations
+
+import unicodedata
+import warnings
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from .._utils.arrays import Array, Codes
+from ..errors import DataError, DataWarning
+from .columns import as_flag, complete, listed, plain, refuse
+
+
+def folded(label: Any) -> Any:
+    """Text without its letter case and spacing. Fixed-width exports pad with NUL."""
+    if not isinstance(label, str):
+        return label
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().replace("\0", " ").split())
+
+
+def _meanings(labels: Sequence[Any]) -> list[Any]:
+    """What must be equal for two labels to be one. Among flags alone, yes, TRUE and 1 are."""
+    flags = [as_flag(label) for label in labels]
+    return [folded(label) for label in labels] if None in flags else flags
+
+
+def sort_key(label: Any) -> tuple[str, Any]:
+    return ("" if isinstance(label, int | float) else type(label).__name__, label)
+
+
+def identities(column: pd.Series) -> Codes:
+    """Codes that depend neither on the order of the rows, nor on whether numbers were read as text."""
+    first_seen, values = pd.factorize(complete(column))
+    ids = values.tolist()
+    keys: list[Any] = [sort_key(plain(value)) for value in ids]
+    if all(isinstance(value, str) for value in ids):
+        if len(set(map(folded, ids))) < len(ids):
+            alike = Counter(map(folded, ids)).most_common(1)[0][0]
+            warnings.warn(
+                f"Column {column.name!r} has ids that differ only in case or spaces, such as "
+                f"{listed(id for id in ids if folded(id) == alike)}. They count as different.",
+                DataWarning,
+                stacklevel=3,
+            )
+        if all(value.isdecimal() for value in ids):
+            keys = [(int(value), value) for value in ids]
+    return np.argsort(sorted(range(len(ids)), key=keys.__getitem__))[first_seen]
+
+
+def _warn_of_look_alikes(name: Hashable, chosen: Sequence[Any]) -> None:
+    stems = pd.Series(
+        {label: folded(label).strip(" .,;:!?'\"") for label in chosen if isinstance(label, str)}
+    )
+    if len(alike := stems.index[stems.duplicated(keep=False)]):
+        warnings.warn(
+            f"Column {name!r} has labels that look alike, and count as different: {listed(alike)}. "
+            "If they mean the same, correct them.",
+            DataWarning,
+            stacklevel=3,
+        )
+
+
+def labels(column: pd.Series, most: int, remedy: str) -> tuple[Any, ...]:
+    """The distinct values, sorted. Spellings merge into the commonest, except in a pandas Categorical."""
+    counts = {plain(label): count for label, count in column.value_counts().items() if count}
+    distinct = sorted(counts, key=lambda label: (-counts[label], str(label)))
+    spellings: dict[Any, list[Any]] = {}
+    is_exact = isinstance(column.dtype, pd.CategoricalDtype)
+    for label, meaning in zip(distinct, distinct if is_exact else _meanings(distinct), strict=True):
+        spellings.setdefault(meaning, []).append(label)
+    if len(spellings) > most:
+        raise DataError(
+            f"Column {column.name!r} has {len(spellings)} distinct values; the limit is {most}. {remedy}"
+        )
+    for label in distinct:
+        if not isinstance(label, str | int | float | pd.Interval):
+            refuse(column, column == label, "{} cannot be a label", "Convert the column to text or numbers.")
+        if isinstance(label, float) and np.isinf(label):
+            refuse(column, column == label, "the value is infinite", "Replace it with a finite label.")
+    if merged := [listed(found) for found in spellings.values() if len(found) > 1]:
+        warnings.warn(
+            f"Column {column.name!r} spells a label in several ways, which were merged: {'; '.join(merged)}.",
+            DataWarning,
+            stacklevel=2,
+        )
+    chosen = [first for first, *_ in spellings.values()]
+    if not is_exact:
+        _warn_of_look_alikes(column.name, chosen)
+    if merged and all(isinstance(meaning, bool) for meaning in spellings):
+        chosen = list(spellings)
+    return tuple(sorted(chosen, key=sort_key))
+
+
+def find(label: Any, known: Sequence[Any]) -> int | None:
+    """The position of the label itself, or else of the only one that means the same."""
+    if label in known:
+        return known.index(label)
+    *meanings, own = _meanings([*known, label])
+    return meanings.index(own) if meanings.count(own) == 1 else None
+
+
+def codes(column: pd.Series, known: Sequence[Any]) -> Array:
+    """Positions in `known`, with NaN where a value is missing."""
+    first_seen, values = pd.factorize(column)
+    found = np.array([*(find(plain(value), known) for value in values), None], dtype=float)[first_seen]
+    refuse(column, np.isnan(found) & (first_seen >= 0), "{} is unknown", f"Use one of {listed(known)}.")
+    return found
+
+
+def label_array(known: Sequence[Any]) -> NDArray[Any]:
+    """An array of labels that keeps each one's type."""
+    return np.array(known, dtype=None if len({type(label) for label in known}) == 1 else object)
+
+
+def one_each(given: Any, index: pd.Index, name: Hashable) -> pd.Series:
+    """One label, or one per row in order, as a column."""
+    if np.ndim(given) and len(given) != len(index):
+        raise DataError(
+            f"There are {len(index)} states but {len(given)} {name} labels. Give one, or one each."
+        )
+    return pd.Series(list(given) if np.ndim(given) else [given] * len(index), index, dtype=object, name=name)
+
+
+def position_of(label: Any, known: Iterable[Any], what: str) -> int:
+    known = [plain(item) for item in known]
+    if np.ndim(label) or (position := find(plain(label), known)) is None:
+        raise DataError(f"There is no {what} {label!r}. Use one of {listed(known)}.")
+    return position

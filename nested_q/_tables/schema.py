@@ -1,0 +1,166 @@
+"""What a model must remember of its table: column names, labels and scales."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._utils.arrays import Array, Codes
+from ..errors import DataError
+from .columns import complete, holds_categories, listed, numbers, pick
+from .labels import codes, label_array, labels, one_each, position_of
+
+MAX_LEVELS = 500
+_MISSING_STATE = "Fill it in, or build the transitions with impute='median' (--impute median)."
+
+
+@dataclass(frozen=True)
+class StateColumn:
+    name: Hashable
+    levels: tuple[Any, ...] | None = None
+    """The categories, or None for a number."""
+    fill: float | None = None
+    """What stands in for a missing value (a category's code), or None to refuse it."""
+
+    @classmethod
+    def learn(cls, column: pd.Series, also: pd.Series | None, categorical: bool, impute: bool) -> StateColumn:
+        """`also` is the explicit next state, which may hold categories that no state does."""
+        learned = cls(column.name)
+        if categorical or holds_categories(column):
+            both = column if also is None else pd.concat([column.astype(object), also.astype(object)])
+            remedy = "If it holds numbers, convert it; otherwise merge rare categories."
+            learned = cls(column.name, labels(both.rename(column.name), MAX_LEVELS, remedy))
+        if not impute:
+            return learned
+        seen = learned.parse(column.dropna())
+        if not len(seen):
+            raise DataError(f"Column {column.name!r} is empty in every row. Leave it out of the state.")
+        typical = np.median(seen) if learned.levels is None else np.bincount(seen.astype(int)).argmax()
+        return replace(learned, fill=float(typical))
+
+    def parse(self, column: pd.Series) -> Array:
+        if self.fill is None:
+            complete(column, _MISSING_STATE)
+        values = numbers(column) if self.levels is None else codes(column, self.levels)
+        return values if self.fill is None else np.nan_to_num(values, nan=self.fill)
+
+    @property
+    def indicated(self) -> range:
+        """The levels that get an indicator; one is enough for two levels."""
+        return range(len(self.levels) == 2, len(self.levels)) if self.levels else range(0)
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: tuple[StateColumn, ...]
+    actions: tuple[Any, ...]
+    groups: tuple[Any, ...]
+    """The background first."""
+    group_column: Hashable | None
+
+    @property
+    def names(self) -> list[Hashable]:
+        return [column.name for column in self.columns]
+
+    @property
+    def text_columns(self) -> list[Hashable]:
+        """Columns whose labels are text, even where a new file holds only ones that look like numbers."""
+        labelled = [(self.group_column, self.groups), *((c.name, c.levels) for c in self.columns)]
+        return [name for name, known in labelled if known and all(isinstance(label, str) for label in known)]
+
+    def is_parsed(self, states: Any) -> bool:
+        """Whether `parse` would change and refuse nothing, so that a simulator's states can skip pandas."""
+        return (
+            type(states) is np.ndarray
+            and states.dtype == np.float64
+            and states.shape[1:] == (len(self.columns),)
+            and all(column.levels is None for column in self.columns)
+            and bool(np.isfinite(states).all())
+        )
+
+    def as_frame(self, states: Any) -> pd.DataFrame:
+        """A frame as it is; an array under the state's column names."""
+        if isinstance(states, pd.DataFrame):
+            return states
+        if isinstance(states, pd.Series) and set(self.names) <= set(states.index):
+            return states.to_frame().T.infer_objects()
+        array = states if isinstance(states, np.ndarray) else np.array(states, dtype=object)
+        if array.ndim < 2:
+            array = array.reshape((-1, 1) if len(self.columns) == 1 else (1, -1))
+        if array.ndim != 2 or array.shape[1] != len(self.columns):
+            raise DataError(
+                f"States must have shape (rows, {len(self.columns)}), for {listed(self.names)}; "
+                f"got {np.shape(states)}."
+            )
+        return pd.DataFrame(array, columns=self.names).infer_objects()
+
+    def parse(self, frame: pd.DataFrame) -> Array:
+        """(row, column) numbers and category codes."""
+        return np.column_stack([column.parse(pick(frame, column.name)) for column in self.columns])
+
+    def decode(self, states: Array, index: pd.Index | None = None) -> pd.DataFrame:
+        """The inverse of `parse`."""
+        columns = {
+            column.name: values if column.levels is None else label_array(column.levels)[values.astype(int)]
+            for column, values in zip(self.columns, states.T, strict=True)
+        }
+        return pd.DataFrame(columns, index=index)
+
+    def group_codes(self, group: Any, frame: pd.DataFrame) -> Codes:
+        """From one label, one label per row, or (for None) the frame's own group column."""
+        if group is None and self.group_column is not None and self.group_column in frame.columns:
+            column = pick(frame, self.group_column)
+        elif group is None and len(self.groups) > 1:
+            raise DataError(f"Say which group the states belong to: group= one of {listed(self.groups)}.")
+        elif np.ndim(group) == 0:
+            return np.full(len(frame), 0 if group is None else position_of(group, self.groups, "group"))
+        else:
+            column = one_each(group, frame.index, "group")
+        return codes(complete(column, "Fill it in."), self.groups).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Scaler:
+    """States as an approximator's inputs: standardized numbers, and centred flags and indicators."""
+
+    columns: tuple[StateColumn, ...]
+    mean: Array
+    inverse_scale: Array
+
+    @classmethod
+    def learn(cls, columns: tuple[StateColumn, ...], states: Array) -> Scaler:
+        expanded = _expand(columns, states)
+        low, high = expanded.min(0), expanded.max(0)
+        # A rare flag's standard deviation is tiny, and would make outliers of its rows.
+        is_flag = ((expanded == low) | (expanded == high)).all(0)
+        spread = np.where(is_flag, (high - low) / 2, expanded.std(0))
+        # A constant input says nothing about other values, so it is switched off.
+        varies = high - low > 1e-14 * np.maximum(-low, high)
+        return cls(columns, expanded.mean(0), varies / np.where(varies, spread, 1))
+
+    def __call__(self, states: Array) -> Array:
+        return (_expand(self.columns, states) - self.mean) * self.inverse_scale
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            name
+            for c in self.columns
+            for name in (
+                [str(c.name)] if c.levels is None else [f"{c.name}={c.levels[i]}" for i in c.indicated]
+            )
+        ]
+
+
+def _expand(columns: Sequence[StateColumn], states: Array) -> Array:
+    if all(column.levels is None for column in columns):
+        return states
+    parts = [
+        values[:, None] if column.levels is None else values[:, None] == np.array(column.indicated)
+        for column, values in zip(columns, states.T, strict=True)
+    ]
+    return np.concatenate(parts, axis=1, dtype=float)

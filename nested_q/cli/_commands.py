@@ -1,0 +1,229 @@
+"""The commands. Heavy libraries are imported inside the commands, so that --help is quick."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import nested_q as nq
+
+from .._utils.classes import APPROXIMATORS
+from ._evaluate import evaluate
+from ._mimic import mimic
+from ._options import (
+    EXISTING_FILE,
+    check_outputs,
+    file_options,
+    jobs_options,
+    model_options,
+    names,
+    rule_options,
+    table_options,
+)
+from ._reproduce import reproduce
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class _Commands(click.Group):
+    """Reports a user's mistake, and any warning, as one line on stderr."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+            try:
+                return super().invoke(ctx)
+            except BrokenPipeError:
+                raise
+            except (ValueError, OSError, ImportError, MemoryError) as error:
+                raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 110})
+@click.version_option(package_name="nested-q")
+def main() -> None:
+    """Learn treatment policies for a small group beside a large one, with credible intervals on Q."""
+
+
+@main.command()
+@table_options
+@model_options
+@click.option(
+    "--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="The function class."
+)
+@click.option("--out", required=True, type=Path, metavar="FILE", help="The model file to write.")
+@click.option("--checkpoint", type=Path, metavar="FILE", help="Keep the work here, and resume from it.")
+def fit(approximator: str, level: float, out: Path, checkpoint: Path | None, **options: Any) -> None:
+    """Fit a model to a TABLE with one row per decision."""
+    check_outputs([out, checkpoint], options["table"])
+    from ._inputs import data_and_models
+    from ._report import describe_fit
+
+    data, models = data_and_models([approximator], **options)
+    model = models[approximator].fit(data, checkpoint=checkpoint)
+    model.save(out)
+    click.echo(f"{describe_fit(model, data, level)}\n\nWrote {out}")
+
+
+def _approximators(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    given = [name for value in values for name in names(context, option, value) or ()]
+    return [click.Choice(list(APPROXIMATORS))(name, option, context) for name in given]
+
+
+@main.command()
+@table_options
+@model_options
+@click.option(
+    "--approximator",
+    multiple=True,
+    default=[",".join(APPROXIMATORS)],
+    callback=_approximators,
+    metavar="NAME,...",
+    help="The function classes to compare.",
+)
+@click.option("--folds", type=click.IntRange(2), default=5, help="Of the cross-validation.")
+@click.option("--policy-value/--no-policy-value", default=True, help="Also value each policy, by FQE.")
+@click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
+@jobs_options
+@click.option("--out", type=Path, metavar="FILE", help="A file to write the table to.")
+@click.option("--report", type=Path, metavar="FILE", help="An HTML page to write.")
+def compare(
+    approximator: list[str],
+    level: float,
+    folds: int,
+    policy_value: bool,
+    horizon: int | None,
+    jobs: int,
+    out: Path | None,
+    report: Path | None,
+    **options: Any,
+) -> None:
+    """Compare function classes on a TABLE, by cross-validation within groups."""
+    check_outputs([out, report], options["table"])
+    from .._tables.writing import write_table
+    from ._inputs import data_and_models
+
+    data, models = data_and_models(approximator, **options)
+    result = nq.compare(
+        models,
+        data,
+        folds=folds,
+        level=level,
+        seed=options["seed"],
+        policy_value=policy_value,
+        horizon=horizon,
+        n_jobs=jobs,
+    )
+    click.echo(result)
+    if out is not None:
+        write_table(out, [result.table])
+    if report is not None:
+        result.report(report)
+    for path in filter(None, (out, report)):
+        click.echo(f"Wrote {path}", err=True)
+
+
+@main.command()
+@click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
+@rule_options
+@file_options
+@click.option("--seed", type=click.IntRange(0), help="Of --rule thompson; by default the model's.")
+@click.option("--device", default="cpu", help="auto, cpu or cuda.")
+@click.option("--out", required=True, type=Path, metavar="FILE", help="The table to write.")
+def predict(
+    model_file: Path,
+    table: Path,
+    rule: str,
+    usual: str | None,
+    level: float,
+    seed: int | None,
+    device: str,
+    out: Path,
+    **options: Any,
+) -> None:
+    """Write Q and its interval for every row of a TABLE and every action."""
+    check_outputs([out], model_file, table)
+    import numpy as np
+
+    from .._tables.reading import read_table
+    from .._tables.writing import write_table
+    from ..model._estimator import fitted
+    from ._inputs import label_in, take_format
+
+    model = nq.load(model_file, device)
+    fit = fitted(model)
+    columns = [*fit.schema.names, fit.schema.group_column]
+    frame = read_table(table, columns, take_format(options), text=fit.schema.text_columns)
+    if fit.schema.group_column not in frame.columns and len(model.groups_) > 1:
+        raise nq.DataError(
+            f"{table} has no column {fit.schema.group_column!r}, which gives each row's group."
+        )
+
+    kept, rng = label_in(model.actions_, usual), np.random.default_rng(model.seed if seed is None else seed)
+
+    def lines(q: nq.Posterior) -> pd.DataFrame:
+        chosen = q.recommend(rule, level=level, usual=kept, seed=rng)
+        return q.summary(level).drop(columns="sd").assign(recommended=(chosen[:, None] == q.actions).ravel())
+
+    write_table(out, (lines(q) for _, q in fit.posterior_chunks(fit.parse(frame, None))))
+    kind = model.posterior(frame[:1]).interval(level).description
+    click.echo(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
+
+
+@main.command("wide-to-long")
+@click.option("--action", required=True, metavar="COLUMN,...", callback=names, help="One for each stage.")
+@click.option(
+    "--reward", required=True, metavar="COLUMN,...", callback=names, help="Likewise, or one for the last."
+)
+@click.option(
+    "--state",
+    multiple=True,
+    nargs=2,
+    metavar="NAME COLUMN,...",
+    help="Known before each stage, as in: response ,o1",
+)
+@file_options
+@click.option("--out", required=True, type=Path, metavar="FILE", help="The table to write.")
+def wide_to_long(
+    table: Path,
+    action: list[str],
+    reward: list[str],
+    state: tuple[tuple[str, str], ...],
+    out: Path,
+    **options: Any,
+) -> None:
+    """Turn a TABLE with one row per patient into one with a row per decision."""
+    check_outputs([out], table)
+    from .._tables.reading import read_table
+    from .._tables.writing import write_table
+    from ._inputs import take_format
+
+    states: dict[Any, Any] = {
+        new: [name.strip() or None for name in sources.split(",")] for new, sources in state
+    }
+    rewards = reward[0] if len(reward) == 1 else [name or None for name in reward]
+    columns = [*action, *filter(None, reward), *(name for sources in states.values() for name in sources)]
+    frame = read_table(table, columns, take_format(options))
+    long = nq.wide_to_long(frame, action=action, reward=rewards, state=states)
+    write_table(out, [long])
+    click.echo(f"Wrote {out}: {len(long):,} decisions for {len(frame):,} patients", err=True)
+
+
+@main.command()
+@click.option("--seed", type=click.IntRange(0), default=0, help="Of the simulated data and the fits.")
+@click.option("--out", type=Path, default="nested-q-demo.png", metavar="FILE", help="The plot to write.")
+def demo(seed: int, out: Path) -> None:
+    """Fit all four approximators to a simulated dosing problem whose Q* is known."""
+    check_outputs([out])
+    from ._demo import run
+
+    run(seed, out, click.echo)
+
+
+main.add_command(evaluate)
+main.add_command(mimic)
+main.add_command(reproduce)

@@ -1,0 +1,118 @@
+"""`nested-q evaluate`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import nested_q as nq
+
+from .._utils.classes import APPROXIMATORS, approximator
+from . import _options
+from ._options import EXISTING_FILE
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SETTINGS = (
+    "gamma",
+    "horizon",
+    "estimators",
+    "approximator",
+    "extrapolate",
+    "potential",
+    "level",
+    "seed",
+    "device",
+)
+
+
+def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> dict[str, Any]:
+    """The table's options, with the model's own state and groups where none are given."""
+    from .._tables.labels import find
+    from ..model._estimator import fitted
+
+    schema = fitted(model).schema
+    state, group = given["state"] or schema.names, given["group"] or schema.group_column
+    present = frame[group].dropna().unique().tolist() if group in frame.columns else []
+    as_fitted = {
+        "state": state,
+        "group": group,
+        "background": next(
+            (label for label in (*schema.groups, *present) if find(label, present) is not None), None
+        ),
+        "categorical": [c.name for c in schema.columns if c.levels is not None and c.name in state],
+        "impute": "median" if schema.columns[0].fill is not None else None,
+    }
+    return given | {name: value for name, value in as_fitted.items() if given[name] is None}
+
+
+@click.command()
+@click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
+@_options.table_options
+@click.option("--propensity", metavar="COLUMN", help="The logged action's probability; else it is estimated.")
+@click.option(
+    "--held-out",
+    type=_options.SHARE,
+    metavar="SHARE",
+    help="If MODEL was fitted on TABLE: evaluate on this share of it, after a refit on the rest.",
+)
+@_options.rule_options
+@click.option("--epsilon", type=click.FloatRange(0, 1), default=0.0, help="The chance of a random action.")
+@click.option("--gamma", type=click.FloatRange(0, 1), help="The discount; by default the model's.")
+@click.option("--horizon", type=click.IntRange(1), help="By default, the shortest truncated episode.")
+@click.option("--extrapolate", is_flag=True, help="Let a model fill in truncated episodes.")
+@click.option("--estimators", metavar="NAME,...", callback=_options.names, help="By default, all ten.")
+@click.option("--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="Behind FQE.")
+@click.option("--potential", type=click.Choice(["linear", "neural"]), default="linear", help="Behind SCOPE.")
+@_options.seed_option
+@_options.device_option
+@click.option("--out", type=Path, metavar="FILE", help="A file to write the table to.")
+@click.option("--plot", type=Path, metavar="FILE", help="A forest plot to write, as PNG.")
+def evaluate(
+    model_file: Path,
+    table: Path,
+    propensity: str | None,
+    held_out: float | None,
+    rule: str,
+    usual: str | None,
+    epsilon: float,
+    out: Path | None,
+    plot: Path | None,
+    **options: Any,
+) -> None:
+    """Estimate what MODEL's policy would earn, from a TABLE of decisions that it was not fitted on.
+
+    The state and the groups are the model's, unless they are given.
+    """
+    _options.check_outputs([out, plot], model_file, table)
+    from .._tables.columns import pick
+    from .._tables.writing import write_table
+    from ..model._estimator import fitted
+    from ._inputs import label_in, read_decisions, transitions
+    from ._report import describe_evaluation, write_forest_plot
+
+    settings = {name: options.pop(name) for name in _SETTINGS}
+    settings["approximator"] = approximator(settings["approximator"])
+    model = nq.load(model_file, settings["device"])
+    schema = fitted(model).schema
+    text = schema.text_columns + [options["action"]] * all(isinstance(a, str) for a in model.actions_)
+    frame = read_decisions(table, options, [*schema.names, schema.group_column, propensity], text)
+    behavior = None if propensity is None else pick(frame, propensity)
+    data = transitions(frame, **_as_fitted(model, frame, options))
+    if held_out is not None:
+        train, data = data.split(held_out, seed=settings["seed"])
+        model.fit(train)
+    policy = nq.ope.Policy(
+        model, rule, level=settings["level"], usual=label_in(model.actions_, usual), epsilon=epsilon
+    )
+    result = nq.ope.evaluate(data, policy, behavior, **settings)
+    click.echo(describe_evaluation(result))
+    if out is not None:
+        write_table(out, [result])
+    if plot is not None:
+        write_forest_plot(plot, result)
+    for path in filter(None, (out, plot)):
+        click.echo(f"Wrote {path}", err=True)

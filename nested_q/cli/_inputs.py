@@ -1,0 +1,84 @@
+"""What the command line's options turn into: tables, transitions and models."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+import pandas as pd
+
+from .._tables.columns import pick, plain
+from .._tables.labels import find
+from .._tables.reading import Format, read_table
+from .._utils.classes import approximator
+from ..model import NFQI
+from ..model._settings import check_settings
+from ..transitions import Transitions
+
+_NEEDED = ("episode", "time", "state", "action", "reward")
+_SINGLE_COLUMNS = ("episode", "time", "action", "reward", "group", "terminal", "subject")
+
+
+def label_in(known: Iterable[Any] | None, typed: str | None) -> Any:
+    """The label that was typed on the command line, such as 0 for "0". With no labels, the number.
+
+    What matches nothing stays as typed, for the caller to refuse.
+    """
+    if typed is None:
+        return None
+    number = plain(pd.to_numeric(typed, errors="coerce"))
+    if known is None:
+        return typed if pd.isna(number) else number
+    labels = [plain(label) for label in known]
+    positions = (find(label, labels) for label in (typed, number))
+    return next((labels[position] for position in positions if position is not None), typed)
+
+
+def take_format(options: dict[str, Any]) -> Format:
+    return Format(**{f.name: options.pop(f.name) for f in fields(Format) if f.name in options})
+
+
+def read_decisions(
+    table: Path, options: dict[str, Any], also: Sequence[Hashable] = (), text: Sequence[Hashable] = ()
+) -> pd.DataFrame:
+    """Takes the file's own options out of `options`."""
+    columns = [options[name] for name in _SINGLE_COLUMNS]
+    columns += [*also, *(options["state"] or ()), *(options["next_state"] or ())]
+    ids = [name for name in (options["episode"], options["subject"]) if name not in (options["state"] or ())]
+    return read_table(table, columns, take_format(options), text=[*ids, *text], time=options["time"])
+
+
+def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
+    """A Parquet file's own roles stand in for the options that are not given."""
+    roles = frame.attrs.get("roles", {})
+    options = {name: roles.get(name) if value is None else value for name, value in given.items()}
+    if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
+        raise click.UsageError(f"Missing option {', '.join(missing)}.")
+    if options["group"] is not None and isinstance(options["background"], str):
+        options["background"] = label_in(
+            pick(frame, options["group"]).dropna().unique(), options["background"]
+        )
+    return Transitions.from_frame(
+        frame, **{name: value for name, value in options.items() if value is not None}
+    )
+
+
+def data_and_models(
+    approximators: list[str], table: Path, **options: Any
+) -> tuple[Transitions, dict[str, NFQI]]:
+    models = {name: NFQI(approximator(name)) for name in approximators}
+    settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
+    for model in models.values():
+        check_settings(model.set_params(**settings).get_params(deep=False))
+    frame = read_decisions(table, options)
+    data = transitions(frame, **options)
+    levels = {column.name: column.levels for column in data.schema.columns}
+    levels[data.schema.group_column] = data.group_labels
+    rules = [
+        (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))
+        for action, column, comparison, value in settings["forbid"]
+    ]
+    return data, {name: model.set_params(forbid=rules or None) for name, model in models.items()}

@@ -1,0 +1,138 @@
+"""The options that several commands share. Nothing heavy is imported here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .._utils.classes import APPROXIMATORS, approximator
+from .._utils.files import check_writable
+from .._utils.parallel import on_cluster
+
+Decorator = Callable[[Any], Any]
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+
+
+def names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:
+    return None if value is None else [name.strip() for name in value.split(",")]
+
+
+def with_options(*options: Decorator) -> Decorator:
+    return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def _column(flag: str, text: str) -> Decorator:
+    return click.option(flag, metavar="COLUMN", help=text)
+
+
+def _columns(flag: str, text: str) -> Decorator:
+    return click.option(flag, metavar="COLUMN,...", callback=names, help=text)
+
+
+def _connect(context: click.Context, _option: click.Parameter, address: str | None) -> None:
+    if address is not None:
+        context.with_resource(on_cluster(address))
+        context.meta["on_cluster"] = True
+
+
+file_options = with_options(
+    click.argument("table", type=EXISTING_FILE),
+    click.option("--encoding", default="utf-8", help="Of a text file."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is in doubt."),
+    click.option("--sheet", metavar="NAME", help="Of an xlsx file, where several hold the columns."),
+)
+table_options = with_options(
+    _column("--episode", "Identifies an episode."),
+    _column("--time", "Orders an episode's rows."),
+    _columns("--state", "Known before the action."),
+    _column("--action", "The decision."),
+    _column("--reward", "What followed the decision."),
+    _column("--group", "Each episode's group."),
+    click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
+    _column("--terminal", "True where no value follows."),
+    _columns("--next-state", "Explicit next states, in --state's order."),
+    _column("--subject", "The person behind several episodes."),
+    _columns("--categorical", "State columns whose numbers are codes."),
+    click.option(
+        "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
+    ),
+    click.option(
+        "--date-format", metavar="FORMAT", help="Of --time, such as %d/%m/%Y, where it is in doubt."
+    ),
+    file_options,
+)
+seed_option = click.option(
+    "--seed", type=click.IntRange(0), default=0, help="The same seed gives the same result."
+)
+device_option = click.option("--device", default="auto", help="auto, cpu or cuda.")
+model_options = with_options(
+    click.option(
+        "--scheme", default="joint", help="joint, two-stage, background-first, pooled, separate or transfer."
+    ),
+    click.option("--gamma", type=click.FloatRange(0, 1), default=0.9, help="The discount."),
+    click.option("--draws", type=click.IntRange(2), help="Posterior draws."),
+    click.option("--q-range", type=float, nargs=2, metavar="LOW HIGH", help="Known bounds on Q."),
+    click.option(
+        "--dynamics",
+        type=click.Choice(list(APPROXIMATORS)),
+        callback=lambda _context, _option, name: name and approximator(name),
+        help="Also fit this class to the transitions, and imagine rows in it.",
+    ),
+    click.option("--perturbation", default="episode", help="What counts as independent: episode or row."),
+    click.option("--pessimism", default=0.0, help="Standard deviations to take off Q in the backup."),
+    click.option(
+        "--forbid",
+        nargs=4,
+        multiple=True,
+        metavar="ACTION COLUMN COMPARISON VALUE",
+        help="Rule an action out, as in: --forbid raise dose_mg '>=' 120. May be repeated.",
+    ),
+    click.option("--max-iter", type=click.IntRange(1), help="The most iterations."),
+    seed_option,
+    device_option,
+    click.option("--level", type=SHARE, default=0.9, help="Of the reported intervals."),
+)
+jobs_options = with_options(
+    click.option(
+        "--jobs",
+        type=click.IntRange(1),
+        default=2,
+        callback=lambda context, _option, jobs: -1 if "on_cluster" in context.meta else jobs,
+        help="Fits to run at once on this machine.",
+    ),
+    click.option(
+        "--scheduler",
+        metavar="ADDRESS",
+        is_eager=True,
+        expose_value=False,
+        callback=_connect,
+        help="Run the fits on this Dask cluster instead.",
+    ),
+)
+rule_options = with_options(
+    click.option(
+        "--rule",
+        type=click.Choice(["mean", "lcb", "thompson", "keep"]),
+        default="mean",
+        help="How to recommend.",
+    ),
+    click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps."),
+    click.option("--level", type=SHARE, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
+)
+
+
+def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:
+    paths = [path for path in outputs if path is not None]
+    for path in paths:
+        check_writable(path)
+        if path.exists() and any(path.samefile(other) for other in inputs):
+            raise click.UsageError(f"{path} is also an input, and would be overwritten.")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise click.UsageError("Two outputs name the same file.")

@@ -1,0 +1,68 @@
+"""What `nested-q fit` and `nested-q evaluate` report."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import pandas as pd
+
+from .._utils.files import replacing
+from ..model import NFQI
+from ..transitions import Transitions
+
+
+def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
+    counts, values = data.summary(), model.summary(data, level)
+    used, left_out = counts["rows_used"].sum(), counts["rows_left_out"].sum()
+    last = model.history_[model.history_["chosen"]].iloc[-1]
+    outcome = "Converged" if model.converged_ else "NOT converged"
+    logged = data.action_counts().pipe(lambda table: table.div(table.sum(axis=1), axis=0))
+    recommended = values.iloc[:, 3:].set_axis(logged.columns, axis=1).rename_axis(None)
+    share = "{:.1%}".format
+    sections = [
+        f"Rows: {used:,} used, {left_out:,} left out (the last of a truncated episode, with no next state)\n"
+        f"Background group: {data.group_labels[0]}\n{counts.rename_axis(None).to_string()}",
+        f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma:g}\n"
+        f"{outcome} after {len(model.history_)} iterations "
+        f"(error {last['error']:.2g}, tolerance {model.tol:g})",
+        "Value of acting optimally, from the episodes' first states\n"
+        f"{values.iloc[:, :3].rename_axis(None).to_string(float_format='{:.4g}'.format)}\n"
+        f"{values.attrs['interval']}",
+        f"Share of rows where each action is recommended\n{recommended.to_string(float_format=share)}",
+        f"Share of rows where it was taken\n{logged.to_string(float_format=share)}",
+    ]
+    if model.dynamics_error_ is not None:
+        errors = model.dynamics_error_.to_string(index=False, float_format="{:.3g}".format)
+        sections.append(f"Error of the dynamics on held-out episodes, and of a constant (baseline)\n{errors}")
+    return "\n\n".join(sections)
+
+
+def describe_evaluation(table: pd.DataFrame) -> str:
+    first = table.iloc[0]
+    sections = [
+        f"Mean discounted return over a horizon of {first['horizon']} steps, gamma {first['gamma']:g}\n"
+        f"Propensities: {first['behavior']}"
+    ]
+    for group, lines in table.groupby("group", sort=False):
+        shown = lines.set_index("estimator").rename_axis(None)
+        shown = shown[["value", "lower", "upper", "difference", "difference_lower", "difference_upper"]]
+        episodes, ess, logged = lines.iloc[0][["episodes", "ess", "logged"]]
+        sections.append(
+            f"Group {group}: {episodes:,} episodes, effective sample size {ess:.1f}, "
+            f"logged value {logged:.4g}\n" + shown.to_string(float_format="{:.4g}".format, na_rep="undefined")
+        )
+    methods = table.drop_duplicates("estimator").groupby("interval", sort=False)["estimator"].agg(", ".join)
+    return "\n\n".join([*sections, "\n".join(f"{method}: {names}" for method, names in methods.items())])
+
+
+def write_forest_plot(path: Path, table: pd.DataFrame) -> None:
+    from matplotlib.figure import Figure
+
+    from .. import plots
+
+    groups = table["group"].unique()
+    figure = Figure(figsize=(6.4, 3.6 * len(groups)), layout="constrained")
+    for group, ax in zip(groups, figure.subplots(len(groups), squeeze=False).flat, strict=True):
+        plots.evaluation(table, group, paired=True, ax=ax)
+    with replacing(path) as stream:
+        figure.savefig(stream, format="png", dpi=130)

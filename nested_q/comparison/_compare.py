@@ -1,0 +1,203 @@
+"""Cross-validated comparison of models."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import pandas as pd
+from joblib import Parallel, delayed
+from tqdm import tqdm
+
+from .._utils.html import captioned, rounded
+from .._utils.parallel import alone
+from ..approximators._checks import check_level
+from ..approximators.base import Approximator
+from ..errors import DataError, FitWarning, NearTieWarning
+from ..model import NFQI
+from ..ope._fqe import Settings
+from ..ope._log import choose_horizon
+from ..transitions import Transitions
+from ..transitions._checks import check_data
+from ..transitions._transitions import take
+from ._held_out import Outcome, fit_and_predict
+from ._policy_value import Valuation
+from ._scores import Fold, policy_values, score
+from ._sections import failures, first_notes, score_sections, value_sections
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """What `compare` found. docs/comparing.md describes every column."""
+
+    table: pd.DataFrame
+    """One line per group and model, the lowest error first. A model that failed has no figures."""
+    agreement: pd.DataFrame
+    """Per group and pair of models, the share of held-out states where they recommend the same."""
+    calibration: pd.DataFrame
+    """Per group and model, the observed coverage of predictive intervals at each nominal level."""
+    values: pd.DataFrame
+    """Per group and model, the policy's cross-fitted value with its interval, and the logged policy's."""
+    notes: pd.DataFrame
+    """Every failure and warning, by model and fold."""
+    folds: int
+    level: float
+
+    @property
+    def best(self) -> dict[Any, str]:
+        """For each group, the model with the lowest held-out error."""
+        first = self.table.drop_duplicates("group")
+        return dict(zip(first["group"], first["model"], strict=True))
+
+    def __repr__(self) -> str:
+        tables = [
+            f"{caption}\n{rounded(table).to_string(index_names=False, na_rep='')}"
+            for caption, table in score_sections(self) + value_sections(self)
+        ]
+        return "\n\n".join([*tables, *failures(self)])
+
+    def _repr_html_(self) -> str:
+        sections = score_sections(self) + value_sections(self)
+        if failures(self):
+            sections.append(("Failures", first_notes(self).query("kind == 'failure'")))
+        return "".join(captioned(caption, table, most_rows=None) for caption, table in sections)
+
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page."""
+        from ._page import write
+
+        write(self, path)
+
+
+def compare(
+    models: Mapping[str, NFQI],
+    data: Transitions,
+    *,
+    folds: int = 5,
+    level: float = 0.9,
+    seed: int = 0,
+    policy_value: bool | Approximator = True,
+    horizon: int | None = None,
+    n_jobs: int | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Fit clones of the models on the same folds, and score them on the episodes held out.
+
+    A model that fails gets a warning and empty figures; the others keep theirs.
+
+    Args:
+        models: By name. They must share `gamma` and `forbid`, or they would estimate different things.
+        folds: Episodes (subjects, if given) stay whole, and every fold has some of every group.
+        level: Of the intervals whose width and coverage are reported.
+        seed: Of the folds. Each model keeps its own.
+        policy_value: Also value each fold's policy by FQE on its held-out episodes, with this function
+            class; True takes `GaussianProcess()`.
+        horizon: The steps that this value counts, by default as in `ope.evaluate`. FQE fills in episodes
+            that are truncated earlier.
+        n_jobs: Fits to run at once, through joblib. Under its Dask backend, −1 uses the cluster.
+        progress: Show a progress bar on stderr; None shows it on a terminal only.
+    """
+    _check_models(models)
+    check_level(level)
+    check_data(data, next(iter(models.values())).gamma)
+    valuation = _valuation(policy_value, horizon, data, next(iter(models.values())).device)
+    whole = list(data.folds(folds, seed=seed))
+    parts = [(train, take(test, test.usable)) for train, test in whole]
+    if not all(len(test) for _, test in parts):
+        raise DataError("One fold has no row that is terminal or has a next state. Use fewer folds.")
+    outcomes = _run(models, whole, (level, valuation), n_jobs, progress)
+    notes = _notes(outcomes)
+    finished = {name: own for name, own in outcomes.items() if not any(o.failure for o in own)}
+    if not finished:
+        reasons = notes[notes["kind"] == "failure"].drop_duplicates("model")
+        raise ValueError(
+            "Every model failed. " + " ".join(f"{n.model}: {n.message}" for n in reasons.itertuples())
+        )
+
+    gamma, failed = models[next(iter(finished))].gamma, [name for name in models if name not in finished]
+    tables, agreements, calibrations = zip(
+        *(score(finished, parts, group, gamma, level) for group in range(len(data.group_labels))), strict=True
+    )
+
+    def by_group(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
+        return pd.concat(frames, keys=pd.Index(data.group_labels), names=["group", "model"])
+
+    table = by_group([lines.reindex([*lines.index, *failed]) for lines in tables]).reset_index()
+    values = policy_values(finished, data, valuation, gamma, level)
+    if valuation is not None:
+        table.insert(
+            2, "value", values["value"].reindex(pd.MultiIndex.from_frame(table[["group", "model"]])).array
+        )
+    result = Comparison(table, by_group(agreements), by_group(calibrations), values, notes, folds, level)
+    for failure in failures(result):
+        warnings.warn(failure, FitWarning, stacklevel=2)
+    for note in first_notes(result).itertuples():
+        if note.kind not in ("failure", NearTieWarning.__name__):
+            warnings.warn(f"Model {note.model!r}, fold {note.fold}: {note.message}", FitWarning, stacklevel=2)
+    return result
+
+
+def _check_models(models: Mapping[str, NFQI]) -> None:
+    if not isinstance(models, Mapping) or not models or not all(isinstance(m, NFQI) for m in models.values()):
+        raise ValueError("models must map names to estimators, such as {'gp': NFQI(GaussianProcess())}.")
+    (first_name, first), *others = models.items()
+    for (name, model), setting in product(others, ("gamma", "forbid")):
+        if (getattr(model, setting) or None) != (getattr(first, setting) or None):
+            raise ValueError(
+                f"Models {first_name!r} and {name!r} differ in {setting}, so they estimate different things. "
+                "Compare models that share it."
+            )
+
+
+def _valuation(
+    policy_value: bool | Approximator, horizon: int | None, data: Transitions, device: str
+) -> Valuation | None:
+    if policy_value is False:
+        return None
+    settings = Settings.checked(None if policy_value is True else policy_value, None, device)
+    return Valuation(settings, choose_horizon(data, horizon, extrapolate=horizon is not None))
+
+
+def _run(
+    models: Mapping[str, NFQI],
+    parts: Sequence[Fold],
+    options: tuple[float, Valuation | None],
+    n_jobs: int | None,
+    progress: bool | None,
+) -> dict[str, list[Outcome]]:
+    done: dict[tuple[str, int], Outcome] = {}
+    every_task = list(product(models, range(len(parts))))
+    bar = tqdm(total=len(every_task), leave=False, disable=None if progress is None else not progress)
+    with bar, warnings.catch_warnings():
+        # joblib replaces a worker whose memory has grown, which loses nothing.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs")
+        # A worker that dies, say for memory, takes its batch along. What is left then runs model by model.
+        for names in (list(models), *([name] for name in models)):
+            tasks = [task for task in every_task if task[0] in names and task not in done]
+            results = Parallel(n_jobs, return_as="generator")
+            calls = (
+                delayed(alone)(fit_and_predict, models[name], *parts[fold], fold, *options)
+                for name, fold in tasks
+            )
+            try:
+                for task, outcome in zip(tasks, results(calls) if tasks else (), strict=True):
+                    done[task] = outcome
+                    bar.update()
+            except Exception as error:
+                if len(names) == 1:
+                    done = dict.fromkeys(tasks, Outcome.failed(error)) | done
+    return {name: [done[name, fold] for fold in range(len(parts))] for name in models}
+
+
+def _notes(outcomes: Mapping[str, Sequence[Outcome]]) -> pd.DataFrame:
+    lines = [
+        (name, fold, kind, message)
+        for name, own in outcomes.items()
+        for fold, outcome in enumerate(own, 1)
+        for kind, message in ([("failure", outcome.failure)] if outcome.failure else outcome.notes)
+    ]
+    return pd.DataFrame(lines, columns=["model", "fold", "kind", "message"])

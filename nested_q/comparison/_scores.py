@@ -1,0 +1,107 @@
+"""From held-out predictions to the figures of a comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from .._utils.arrays import Array, Codes
+from ..posterior import Draws
+from ..transitions import Transitions
+from ..transitions._transitions import take
+from ._common_targets import at_own_level, common_targets
+from ._held_out import Outcome, Predictions
+from ._policy_value import Valuation, logged_return
+
+Fold = tuple[Transitions, Transitions]
+
+_NOMINAL = np.arange(1, 20) / 20
+
+
+class Scores(NamedTuple):
+    table: pd.DataFrame
+    agreement: pd.DataFrame
+    calibration: pd.DataFrame
+
+
+def standard_error(values: Array, subjects: Codes) -> Array:
+    """Of the mean of each line of (model, row) values, with a subject's rows counted as dependent."""
+    totals = pd.DataFrame((values - values.mean(1, keepdims=True)).T).groupby(subjects).sum().to_numpy()
+    n = len(totals)
+    return np.sqrt((totals**2).sum(0) * (n / (n - 1) if n > 1 else np.nan)) / len(subjects)
+
+
+def _coverage(ranks: Array, level: float) -> Array:
+    return (np.abs(ranks - 0.5) <= level / 2).mean(1)
+
+
+def score(
+    outcomes: Mapping[str, Sequence[Outcome]], folds: Sequence[Fold], group: int, gamma: float, level: float
+) -> Scores:
+    """For one group, and models that finished every fold."""
+    own = np.concatenate([test.groups == group for _, test in folds])
+
+    def logged(name: str) -> NDArray:
+        return np.concatenate([getattr(test, name) for _, test in folds])[own]
+
+    def predicted(name: str) -> NDArray:
+        return np.stack(
+            [
+                np.concatenate([getattr(o.predictions, name) for o in by_fold])[own]
+                for by_fold in outcomes.values()
+            ]
+        )
+
+    held = Predictions(*(predicted(field.name) for field in fields(Predictions)))
+    discounts = np.where(logged("terminals"), 0.0, gamma)
+    targets = common_targets(logged("rewards"), discounts, held.q, held.next_q, held.next_allowed.max(0))
+    fold = np.repeat(np.arange(len(folds)), [len(test) for _, test in folds])[own]
+    errors = at_own_level(targets - held.q, held.residual, discounts, fold) ** 2
+    excess = errors - errors[errors.mean(1).argmin()]
+    agreement = (held.recommended[:, None] == held.recommended).mean(2)
+    commonest = [
+        np.full(len(test), train.action_counts().to_numpy()[group].argmax()) for train, test in folds
+    ]
+    names = pd.Index(list(outcomes), name="model", tupleize_cols=False)
+    columns = {
+        "error": errors.mean(1),
+        "excess": excess.mean(1),
+        "excess_se": standard_error(excess, logged("subjects")),
+        "mean_q": held.q.mean(1),
+        "coverage": _coverage(held.rank, level),
+        "width": held.width.mean(1),
+        "agreement": (agreement.sum(1) - 1) / (len(names) - 1) if len(names) > 1 else np.nan,
+        "matching": (held.recommended == logged("actions")).mean(1),
+        "majority": np.mean(np.concatenate(commonest)[own] == logged("actions")),
+        "seconds": [np.mean([outcome.seconds for outcome in by_fold]) for by_fold in outcomes.values()],
+    }
+    return Scores(
+        pd.DataFrame(columns, names).sort_values("error", kind="stable"),
+        pd.DataFrame(agreement, names, names.rename(None)),
+        pd.DataFrame({nominal: _coverage(held.rank, nominal) for nominal in _NOMINAL}, names),
+    )
+
+
+def policy_values(
+    outcomes: Mapping[str, Sequence[Outcome]],
+    data: Transitions,
+    valuation: Valuation | None,
+    gamma: float,
+    level: float,
+) -> pd.DataFrame:
+    """The folds' FQE fits share no row, so the mean of their draws has the spread of a fit to all."""
+    lines, columns = [], ["group", "model", "value", "lower", "upper", "logged", "horizon"]
+    if valuation is None:
+        return pd.DataFrame(columns=columns).set_index(columns[:2])
+    for group, label in enumerate(data.group_labels):
+        logged = logged_return(take(data, data.groups == group), valuation.horizon, gamma)
+        for name, by_fold in outcomes.items():
+            folds = [np.full(1, np.nan) if o.values is None else o.values[:, group] for o in by_fold]
+            draws = Draws(np.mean(np.broadcast_arrays(*folds), axis=0), pd.RangeIndex(1), "")
+            lines.append((label, name, draws.mean, *draws.interval(level), logged, valuation.horizon))
+    return pd.DataFrame(lines, columns=columns).set_index(columns[:2])

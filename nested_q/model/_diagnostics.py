@@ -1,0 +1,109 @@
+"""The warnings that a finished fit gives."""
+
+from __future__ import annotations
+
+import math
+import warnings
+
+import numpy as np
+import pandas as pd
+
+from .._fqi import bellman
+from .._fqi.perturbation import has_few_subjects
+from .._tables.columns import listed
+from .._utils.arrays import Codes, Flags
+from ..errors import FitWarning, NearTieWarning
+from ..posterior import Posterior
+from ..transitions import Transitions
+from ..transitions._episodes import sampled_rows
+from ._fitted import Fitted
+
+_RANGE_SLACK = 0.1
+"""The share of the range by which a smooth fit may overshoot it without a warning. Set by hand."""
+
+
+def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
+    warnings.warn(message, kind, stacklevel=5)
+
+
+def diagnose(fit: Fitted, data: Transitions) -> None:
+    settings, rows = fit.settings, sampled_rows(data)
+    warn_of_unseen_actions(data, fit.q.supported)
+    warn_if_unconverged(fit.history, settings["tol"])
+    warn_of_cut_rollouts(fit.history)
+    warn_of_few_subjects(data, has_few_subjects(data) & (settings["perturbation"] == "episode"))
+    logged = fit.posterior(data.states[rows], data.groups[rows], data.index[rows])
+    warn_if_out_of_range(logged, data, settings["gamma"])
+    warn_of_near_ties(logged, data.groups[rows], data, settings["gamma"])
+
+
+def warn_of_unseen_actions(data: Transitions, supported: Flags) -> None:
+    seen, actions = data.action_counts().to_numpy() > 0, np.array(data.action_labels, dtype=object)
+    for group, label in enumerate(data.group_labels):
+        for unseen, consequence in (
+            (~seen[group] & supported[group], "Its Q there is borrowed from the other groups."),
+            (~supported[group], "With no data behind it, it is never recommended there."),
+        ):
+            if unseen.any():
+                warn(f"Action {listed(actions[unseen])} is never seen in group {label!r}. {consequence}")
+
+
+def warn_of_few_subjects(data: Transitions, few: Flags) -> None:
+    if few.any():
+        warn(
+            f"Group {listed(np.array(data.group_labels, dtype=object)[few])} has too few episodes or "
+            "subjects to perturb them whole, so its rows count as independent. "
+            "Its intervals may be too narrow."
+        )
+
+
+def warn_if_unconverged(history: pd.DataFrame, tol: float) -> None:
+    for last in history[history["chosen"]].itertuples():
+        if not last.converged and not last.stopped:
+            warn(
+                f"The {last.phase} fit has not converged after {last.iteration} iterations (error "
+                f"{last.error:.2g}, tolerance {tol:g}). If history_ shows the error falling, raise max_iter; "
+                "if not, set q_range, lower gamma or try another approximator."
+            )
+
+
+def warn_of_cut_rollouts(history: pd.DataFrame) -> None:
+    if "cut" in history and (share := history.loc[history["chosen"], "cut"].max()) > 0.5:
+        warn(
+            f"{share:.0%} of the policy's trials in the learned dynamics were cut short, where they left the "
+            "data or the model was unsure. Their scores say little: compare with a fit without dynamics."
+        )
+
+
+def warn_if_out_of_range(q: Posterior, data: Transitions, gamma: float) -> None:
+    steps = math.inf if gamma == 1 else 1 / (1 - gamma)
+    if gamma == 1 and data.terminals.sum() == data.starts.sum():
+        steps = np.bincount(data.episodes).max()
+    low, high = bellman.return_bounds(
+        data.rewards.min(), data.rewards.max(), steps, bool(data.terminals.any())
+    )
+    span = high - low if 0 < high - low < math.inf else np.abs(data.rewards).max()
+    slack, mean = _RANGE_SLACK * span + 1e-12, q.mean[q.allowed]
+    if not low - slack <= mean.min() <= mean.max() <= high + slack:
+        warn(
+            f"Q reaches from {mean.min():.3g} to {mean.max():.3g} at logged states, but the rewards allow "
+            f"only {low:.3g} to {high:.3g}. The approximator is extrapolating: set q_range, or try another."
+        )
+
+
+def warn_of_near_ties(q: Posterior, groups: Codes, data: Transitions, gamma: float) -> None:
+    if gamma == 0 or data.terminals[data.usable].all():
+        return  # No maximum enters a target.
+    shares = np.bincount(groups, q.prob_best.max(1) < 0.9) / np.bincount(groups)
+    tied = [
+        f"{share:.0%} of the states of group {label!r}"
+        for share, label in zip(shares, data.group_labels, strict=True)
+        if share > 0.5
+    ]
+    if tied:
+        warn(
+            f"Near-ties: no action is best with probability 0.9 in {' and '.join(tied)}. Noise then "
+            "biases the level of Q; the default backup corrects for that only roughly, and widens the "
+            "intervals. Contrasts between actions are little affected.",
+            NearTieWarning,
+        )

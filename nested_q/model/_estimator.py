@@ -1,0 +1,294 @@
+"""The estimator."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils.validation import check_is_fitted
+from tqdm import tqdm
+
+from .._fqi.constraints import Rules
+from .._fqi.loop import fitting_context
+from .._fqi.resources import resolve_device, stride
+from .._fqi.stopping import Step
+from .._tables.labels import one_each
+from .._tables.schema import Schema
+from ..approximators.base import Approximator, Parameter
+from ..posterior import Posterior, _arviz
+from ..transitions import Transitions
+from ..transitions._checks import check_data
+from ..transitions._fingerprints import fingerprints
+from . import _storage
+from ._checkpoint import Checkpoint
+from ._diagnostics import diagnose
+from ._fitted import Fitted
+from ._fitting import Fitting, HistoryRecord, set_up
+from ._settings import check_settings
+
+
+@dataclass(frozen=True)
+class Progress(Step):
+    """What a callback is told after each iteration."""
+
+    phase: str
+    model: NFQI
+    """The fit so far, ready for `posterior` and `predict`."""
+
+
+Callback = Callable[[Progress], bool | None]
+
+
+class NFQI(BaseEstimator):
+    """Nested fitted Q-iteration: Q = g_s + 1[z = k]·g_k, with a Bellman recursion for every draw.
+
+    Args:
+        approximator: The function class. It is cloned, never changed.
+        gamma: The discount, from 0 to 1. 1 needs episodes that end.
+        scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
+        draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
+        q_range: Known bounds on Q, to which the targets and the draws are clipped.
+        dynamics: A function class for the transitions themselves. The fit then adds rows simulated in
+            that model, and keeps the iterate whose policy does best in it.
+        perturbation: What counts as independent: each "row", or each "episode" (subject, if given).
+        backup: How a draw values the next state: "debiased" corrects the "max" for near-ties.
+        pessimism: Value each next action this many posterior standard deviations lower, so that the
+            policy avoids states with little data. Q is then a cautious value, no longer an estimate of Q*.
+        forbid: Rules (action, condition, ...), such as [("raise", ("dose_mg", ">=", 120))]. Where all of a
+            rule's conditions hold, its action is neither recommended nor counted on in the future.
+        tol: Stop within this distance of the fixed point, in standard deviations of the reward.
+        max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000,
+            or 140 with `dynamics`.
+        seed: The same seed gives the same fit; None gives a new one each time.
+        device: "cpu", "cuda", "cuda:1" and so on, or "auto" for a GPU where there is one.
+
+    Attributes:
+        actions_, groups_: The user's labels; the background group comes first.
+        history_: One line per iteration; `chosen` marks the one that each phase kept.
+        converged_: Whether those met `tol`.
+        dynamics_error_: The dynamics' error on held-out episodes, by group and quantity; None without.
+
+    References:
+        Mandyam, Jones, Laudanski and Engelhardt (2021), Nested policy reinforcement learning.
+    """
+
+    def __init__(
+        self,
+        approximator: Approximator,
+        *,
+        gamma: float = 0.9,
+        scheme: str = "joint",
+        draws: int | None = None,
+        q_range: tuple[float, float] | None = None,
+        dynamics: Approximator | None = None,
+        perturbation: str = "episode",
+        backup: str = "debiased",
+        pessimism: float = 0.0,
+        forbid: Rules | None = None,
+        tol: float = 0.01,
+        max_iter: int | None = None,
+        seed: int | None = 0,
+        device: str = "auto",
+    ) -> None:
+        self.approximator = approximator
+        self.gamma = gamma
+        self.scheme = scheme
+        self.draws = draws
+        self.q_range = q_range
+        self.dynamics = dynamics
+        self.perturbation = perturbation
+        self.backup = backup
+        self.pessimism = pessimism
+        self.forbid = forbid
+        self.tol = tol
+        self.max_iter = max_iter
+        self.seed = seed
+        self.device = device
+
+    _fit: Fitted
+
+    def fit(
+        self,
+        data: Transitions,
+        *,
+        callbacks: Sequence[Callback] = (),
+        progress: bool | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> NFQI:
+        """Fit afresh. A fit that fails or is interrupted leaves the model as it was.
+
+        Args:
+            callbacks: Called after each iteration. One that returns True ends the current phase.
+            progress: Show a progress bar on stderr; None shows it on a terminal only.
+            checkpoint: A file to keep the work in, about twice a minute. The same call then resumes from it
+                after an interruption, to the same result. It is removed when the fit is done.
+        """
+        # Check.
+        check_settings(self.get_params(deep=False))
+        check_data(data, self.gamma)
+        settings = clone(self).get_params(deep=False)
+        saved = None if checkpoint is None else Checkpoint(checkpoint, settings, data)
+        with fitting_context():
+            # Encode the data, once for all phases.
+            fitting = (saved and saved.read()) or Fitting(settings, *set_up(data, settings))
+            trained_on = fingerprints(data.states, data)
+            so_far = Fitted(
+                settings, data.schema, fitting.q, pd.DataFrame(), fitting.dynamics_error, trained_on
+            )
+            # Build each phase's problem, and iterate on it.
+            with self._reporter(so_far, callbacks, progress, len(fitting.history)) as report:
+                while not fitting.is_done:
+                    fitting.advance(1 if callbacks else stride(fitting.q.device), report)
+                    if saved:
+                        saved.write_if_due(fitting)
+        self._fit = replace(so_far, history=pd.DataFrame(fitting.history))
+        if saved:
+            saved.remove()
+        # Diagnose.
+        diagnose(self._fit, data)
+        return self
+
+    @contextmanager
+    def _reporter(
+        self, so_far: Fitted, callbacks: Sequence[Callback], progress: bool | None, done: int
+    ) -> Iterator[Callable[[HistoryRecord], bool]]:
+        """Tells the progress bar and the callbacks of an iteration, and says whether one asks to stop."""
+        model = copy(self)
+        model._fit = so_far
+
+        def report(record: HistoryRecord) -> bool:
+            bar.set_description(record["phase"], refresh=False)
+            bar.set_postfix(error=f"{record['error']:.2g}", tol=self.tol, refresh=False)
+            bar.update()
+            step = {field.name: record[field.name] for field in fields(Step)}
+            told = Progress(**step, phase=record["phase"], model=model)
+            answers = [callback(told) for callback in callbacks]
+            return any(answers)
+
+        with tqdm(initial=done, leave=False, disable=None if progress is None else not progress) as bar:
+            yield report
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fit")
+
+    @property
+    def _schema(self) -> Schema:
+        return fitted(self).schema
+
+    @property
+    def actions_(self) -> tuple[Any, ...]:
+        return self._schema.actions
+
+    @property
+    def groups_(self) -> tuple[Any, ...]:
+        return self._schema.groups
+
+    @property
+    def history_(self) -> pd.DataFrame:
+        return fitted(self).history
+
+    @property
+    def dynamics_error_(self) -> pd.DataFrame | None:
+        return fitted(self).dynamics_error
+
+    @property
+    def converged_(self) -> bool:
+        return bool(self.history_.loc[self.history_["chosen"], "converged"].all())
+
+    def posterior(self, states: Any, group: Any = None) -> Posterior:
+        """Joint draws of Q.
+
+        Args:
+            states: A frame, matched by column name, or an array in the state's column order.
+            group: One label or one per row. None reads the frame's group column.
+        """
+        fit = fitted(self)
+        return fit.posterior(*fit.parse(states, group))
+
+    def group_difference(self, states: Any, group: Any = None) -> Posterior:
+        """Joint draws of the group's Q minus the background's. None means the only foreground group."""
+        if group is None and len(self.groups_) == 2:
+            group = self.groups_[1]
+        own = self.posterior(states, group)
+        return replace(own, draws=own.draws - self.posterior(states, self.groups_[0]).draws)
+
+    def predict(
+        self,
+        states: Any,
+        group: Any = None,
+        rule: str = "mean",
+        *,
+        level: float = 0.9,
+        usual: Any = None,
+        seed: int | None = None,
+    ) -> NDArray[Any]:
+        """The recommended action's label for each state. `Posterior.recommend` describes the rules.
+
+        Args:
+            seed: For "thompson"; None takes the model's. Vary it between calls to explore.
+        """
+        fit, rng = fitted(self), np.random.default_rng(self.seed if seed is None else seed)
+        index = None if usual is None else self._schema.as_frame(states).index
+        each = None if index is None else one_each(usual, index, "usual").to_numpy()
+        return np.concatenate(
+            [
+                q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)
+                for rows, q in fit.posterior_chunks(fit.parse(states, group))
+            ]
+        )
+
+    def summary(self, data: Transitions, level: float = 0.9) -> pd.DataFrame:
+        """Per group of `data`: the value of acting optimally from its episodes' first states, with an
+        interval, and the share of its rows where each action is recommended.
+
+        The interval is for those states: it leaves out the sampling of the states themselves.
+        """
+        return fitted(self).summary(data, level)
+
+    def _parameters(self) -> dict[str, dict[str, Parameter]]:
+        return fitted(self).q.parameters(self.actions_, self.groups_)
+
+    def to_arviz(self) -> Any:
+        """The approximator's coefficients and scales, where it has any, as `HierarchicalLinear` does."""
+        parameters = self._parameters()
+        if not parameters:
+            name = type(fitted(self).settings["approximator"]).__name__
+            raise ValueError(f"{name} has no coefficients to export. For Q, use posterior(...).to_arviz().")
+        return _arviz.export(parameters, {"method": fitted(self).method})
+
+    def regression_diagnostics(self) -> pd.DataFrame:
+        """R-hat and ESS of the NUTS chains behind the regression's scales. They say nothing about Q."""
+        chains = self._parameters().get("regression")
+        if chains is None:
+            raise ValueError("This fit ran no chains. Use HierarchicalLinear(inference='nuts').")
+        return _arviz.chain_diagnostics(chains).rename_axis("regression parameter (not Q)")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to a file, which replaces any old one only when it is complete."""
+        _storage.write(path, fitted(self))
+
+
+def fitted(model: NFQI) -> Fitted:
+    """For the other packages. Raises scikit-learn's NotFittedError before a fit."""
+    check_is_fitted(model)
+    return model._fit
+
+
+def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence[type] = ()) -> NFQI:
+    """Read a saved model. No code in the file is run.
+
+    Args:
+        classes: Your own approximator or basis classes that the model uses.
+    """
+    contents = _storage.read(path, resolve_device(device), classes)
+    model = clone(NFQI(**{**contents.settings, "device": device}))
+    model._fit = contents
+    return model

@@ -1,0 +1,98 @@
+"""What a fit leaves behind. Other packages work on this, so that `NFQI` shows users nothing more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .._fqi.backups import Maximum
+from .._fqi.qfunction import QFunction, chunks
+from .._tables.labels import label_array, position_of
+from .._tables.schema import Schema
+from .._utils.arrays import Array, Codes
+from ..posterior import Draws, Posterior
+from ..transitions import Transitions
+from ..transitions._checks import require_transitions
+from ..transitions._fingerprints import Fingerprints
+
+
+class States(NamedTuple):
+    """In the model's codes."""
+
+    values: Array
+    groups: Codes
+    labels: pd.Index
+
+
+@dataclass(frozen=True)
+class Fitted:
+    settings: dict[str, Any]
+    """At the time of the fit, which a later `set_params` must not change."""
+    schema: Schema
+    q: QFunction
+    history: pd.DataFrame
+    dynamics_error: pd.DataFrame | None
+    trained_on: Fingerprints
+
+    @property
+    def maximum(self) -> Maximum:
+        return Maximum(self.settings["backup"], float(self.settings["pessimism"]))
+
+    @property
+    def method(self) -> str:
+        settings, recursion = self.settings, f"a {self.maximum.description} Bellman recursion per draw"
+        return f"{settings['approximator'].method}, {recursion}, perturbed by {settings['perturbation']}"
+
+    def parse(self, states: Any, group: Any) -> States:
+        if self.schema.is_parsed(states) and group is not None and np.ndim(group) == 0:
+            code = position_of(group, self.schema.groups, "group")
+            return States(states, np.full(len(states), code), pd.RangeIndex(len(states)))
+        frame = self.schema.as_frame(states)
+        return States(self.schema.parse(frame), self.schema.group_codes(group, frame), frame.index)
+
+    def parse_logged(self, data: Transitions) -> States:
+        """Data from another table may have other codes."""
+        require_transitions(data)
+        if data.schema == self.schema:
+            return States(data.states, data.groups, data.index)
+        labels = label_array(data.group_labels)[data.groups]
+        return self.parse(data.schema.decode(data.states, data.index), labels)
+
+    def draws(self, states: Array, groups: Codes) -> torch.Tensor:
+        q, q_range = self.q(states, groups), self.settings["q_range"]
+        return q if q_range is None else q.clamp_(*q_range)
+
+    def values(self, states: Array, groups: Codes) -> Array:
+        """(draw, state) values, as the loop takes them."""
+        allowed = self.q.tensor(self.q.allowed(states, groups))
+        return self.maximum(self.draws(states, groups), allowed).cpu().numpy()
+
+    def posterior(self, states: Array, groups: Codes, index: pd.Index) -> Posterior:
+        draws, allowed = self.draws(states, groups).cpu().numpy(), self.q.allowed(states, groups)
+        return Posterior(draws, index, self.method, label_array(self.schema.actions), allowed)
+
+    def posterior_chunks(self, states: States) -> Iterator[tuple[slice, Posterior]]:
+        for rows in chunks(max(1, len(states.labels))):
+            yield rows, self.posterior(states.values[rows], states.groups[rows], states.labels[rows])
+
+    def summary(self, data: Transitions, level: float) -> pd.DataFrame:
+        states, groups, _ = logged = self.parse_logged(data)
+        recommended = np.concatenate([q.recommend() for _, q in self.posterior_chunks(logged)])
+        present = np.unique(groups)
+        values = np.zeros((self.q.n_draws, len(present)))
+        for column, group in enumerate(present):
+            first = np.flatnonzero(data.starts & (groups == group))
+            for rows in (first[chunk] for chunk in chunks(len(first))):
+                values[:, column] += self.values(states[rows], groups[rows]).sum(1) / len(first)
+        index = pd.Index([self.schema.groups[group] for group in present], name="group")
+        lower, upper = interval = Draws(values, index, self.method).interval(level)
+        table = pd.DataFrame({"value": values.mean(0), "lower": lower, "upper": upper}, index=index)
+        for action in self.schema.actions:
+            table[f"share {action}"] = [np.mean(recommended[groups == group] == action) for group in present]
+        table.attrs["interval"] = interval.description
+        return table

@@ -1,0 +1,40 @@
+"""Checks of the estimator's settings that need no data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .._fqi.backups import MAXIMA
+from .._fqi.schemes import SCHEMES
+from ..approximators._checks import check_draws, check_gamma, require_choice, require_counts, require_number
+from ..approximators.base import Approximator
+
+
+def check_settings(settings: Mapping[str, Any]) -> None:
+    approximator, dynamics, q_range = (settings[name] for name in ("approximator", "dynamics", "q_range"))
+    if not isinstance(approximator, Approximator):
+        raise ValueError(f"approximator must be an instance such as GaussianProcess(), not {approximator!r}.")
+    if not isinstance(dynamics, Approximator | None):
+        raise ValueError(f"dynamics must be None or an instance such as GaussianProcess(), not {dynamics!r}.")
+    check_gamma(settings["gamma"])
+    require_number("tol", settings["tol"], "a positive number", 0, closed="right")
+    deviations = "a number of standard deviations from 0"
+    require_number("pessimism", settings["pessimism"], deviations, 0, closed="left")
+    require_choice("scheme", settings["scheme"], tuple(SCHEMES))
+    require_choice("perturbation", settings["perturbation"], ("row", "episode"))
+    require_choice("backup", settings["backup"], tuple(MAXIMA))
+    if settings["draws"] is not None:
+        check_draws(settings["draws"])
+    if settings["max_iter"] is not None:
+        require_counts(max_iter=settings["max_iter"])
+    if settings["seed"] is not None:
+        require_number("seed", settings["seed"], "None or a whole number from 0", 0, kind=Integral)
+    if q_range is not None and not (
+        np.shape(q_range) == (2,) and -math.inf < q_range[0] < q_range[1] < math.inf
+    ):
+        raise ValueError(f"q_range must be finite (low, high) with low < high, not {q_range!r}.")

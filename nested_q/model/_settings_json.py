@@ -1,0 +1,91 @@
+"""Settings and labels as JSON. Only listed classes are ever built from a file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn import compose, kernel_approximation, pipeline, preprocessing
+from sklearn.base import BaseEstimator
+
+from .. import approximators
+from .._utils.classes import APPROXIMATORS
+from ..approximators._paper_network import PaperNetwork
+from ..errors import ModelFileError
+
+_BASES = (
+    compose.ColumnTransformer,
+    kernel_approximation.Nystroem,
+    kernel_approximation.RBFSampler,
+    pipeline.FeatureUnion,
+    pipeline.Pipeline,
+    preprocessing.KBinsDiscretizer,
+    preprocessing.MinMaxScaler,
+    preprocessing.PolynomialFeatures,
+    preprocessing.QuantileTransformer,
+    preprocessing.SplineTransformer,
+    preprocessing.StandardScaler,
+)
+
+
+def encode(value: Any) -> Any:
+    """Whatever JSON has no type for becomes an object with one key, which names the type."""
+    match value:
+        case np.generic():
+            return encode(value.item())
+        case None | bool() | int() | float() | str():
+            return value
+        case list():
+            return [encode(item) for item in value]
+        case tuple():
+            return {"tuple": encode(list(value))}
+        case dict():
+            return {"dict": [encode([key, item]) for key, item in value.items()]}
+        case np.ndarray():
+            return {"array": encode(value.tolist())}
+        case pd.Interval():
+            return {"interval": encode([value.left, value.right, value.closed])}
+        case BaseEstimator():
+            settings = value.get_params(deep=False)
+            _refuse_cache(settings)
+            return {"estimator": [type(value).__name__, encode(settings)]}
+    raise ModelFileError(
+        f"A model file holds no code, so it cannot hold the setting {value!r}. Use numbers, text and "
+        "scikit-learn estimators, or wrap it in your own class and give that to load(classes=...)."
+    )
+
+
+def decode(value: Any, classes: Sequence[type]) -> Any:
+    match value:
+        case list():
+            return [decode(item, classes) for item in value]
+        case {"tuple": items}:
+            return tuple(decode(items, classes))
+        case {"dict": items}:
+            return dict(decode(items, classes))
+        case {"array": items}:
+            return np.array(decode(items, classes))
+        case {"interval": items}:
+            return pd.Interval(*items)
+        case {"estimator": [name, encoded]}:
+            settings = decode(encoded, classes)
+            _refuse_cache(settings)
+            return _find_class(name, classes)(**settings)
+    return value
+
+
+def _refuse_cache(settings: dict[str, Any]) -> None:
+    # A pipeline's cache folder is read with pickle.
+    if settings.get("memory") is not None:
+        raise ModelFileError("A model file cannot hold a pipeline with a cache. Set memory=None.")
+
+
+def _find_class(name: str, classes: Sequence[type]) -> type:
+    for known in (*classes, *_BASES, PaperNetwork):
+        if known.__name__ == name:
+            return known
+    if name in APPROXIMATORS.values():
+        return getattr(approximators, name)
+    raise ModelFileError(f"The model uses the class {name}. Pass it in: load(path, classes=[{name}]).")

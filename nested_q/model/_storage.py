@@ -1,0 +1,153 @@
+"""The model file: a zip of one JSON manifest and NumPy arrays. docs/model-file.md has the format."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zipfile
+from collections.abc import Sequence
+from dataclasses import astuple
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import clone
+
+from .._fqi.constraints import Mask
+from .._fqi.qfunction import QFunction
+from .._fqi.schemes import phases
+from .._tables.schema import Scaler, Schema, StateColumn
+from .._utils.files import replacing
+from ..errors import ModelFileError
+from ._fitted import Fitted
+from ._settings_json import decode, encode
+
+FORMAT = "nested-q model"
+VERSION = 1
+_MANIFEST = "manifest.json"
+MAX_UNPACKED = 8 * 10**9
+_MAX_MANIFEST = 10**8
+
+
+def _check_size(manifest: int, total: int) -> None:
+    """zipfile unpacks no more than a member declares."""
+    for what, size, most in (("manifest", manifest, _MAX_MANIFEST), ("contents", total, MAX_UNPACKED)):
+        if size > most:
+            raise ModelFileError(
+                f"The model's {what} would unpack to {size / 1e9:.3g} GB; the limit is {most / 1e9:g} GB. "
+                "A real model this large needs fewer draws or trees."
+            )
+
+
+def _probe(q: QFunction) -> np.ndarray:
+    """Each group's mean Q at one arbitrary state, by which a load proves that it rebuilt the same Q."""
+    columns, groups = q.scaler.columns, np.arange(len(q.supported))
+    inputs = np.cumsum([0] + [1 if column.levels is None else len(column.indicated) for column in columns])
+    typical = q.scaler.mean + 0.37 / np.where(q.scaler.inverse_scale > 0, q.scaler.inverse_scale, 1)
+    state = [typical[i] if column.levels is None else 0 for column, i in zip(columns, inputs, strict=False)]
+    return q(np.tile(np.array(state, dtype=float), (len(groups), 1)), groups).mean(0).cpu().numpy()
+
+
+def write(path: str | os.PathLike[str], fit: Fitted) -> None:
+    settings, schema, q, dynamics_error = fit.settings, fit.schema, fit.q, fit.dynamics_error
+    arrays = {
+        "mean": q.scaler.mean,
+        "gain": q.scaler.inverse_scale,
+        "supported": q.supported,
+        "probe": _probe(q),
+    }
+    arrays["trained_on"] = fit.trained_on
+    for number, (_, approximator) in enumerate(q.phases):
+        arrays |= {
+            f"{number}/{name}": value.cpu().numpy() for name, value in approximator.get_state().items()
+        }
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": version("nested-q"),
+        "settings": encode({**settings, "device": str(settings["device"])}),
+        "columns": encode([astuple(column) for column in schema.columns]),
+        "actions": encode(schema.actions),
+        "groups": encode(schema.groups),
+        "group_column": encode(schema.group_column),
+        "draws": q.n_draws,
+        "history": fit.history.to_dict("list"),
+        "dynamics_error": None if dynamics_error is None else encode(dynamics_error.to_dict("list")),
+        "arrays": list(arrays),
+    }
+    text = json.dumps(manifest, indent=1)
+    _check_size(len(text), len(text) + sum(array.nbytes + 1024 for array in arrays.values()))
+    with replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), text)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def read(path: str | os.PathLike[str], device: torch.device, classes: Sequence[type]) -> Fitted:
+    with Path(path).open("rb") as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                return _read(archive, device, classes)
+        except ModelFileError as error:
+            raise ModelFileError(f"Cannot load {path}: {error}") from None
+        except Exception as error:
+            # Damage can surface as nearly any exception, from zipfile to torch.
+            raise ModelFileError(
+                f"Cannot load {path}: it is damaged, or is not a nested-q model "
+                f"({type(error).__name__}: {error})."
+            ) from error
+
+
+def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type]) -> Fitted:
+    _check_size(archive.getinfo(_MANIFEST).file_size, sum(one.file_size for one in archive.infolist()))
+    manifest = json.loads(archive.read(_MANIFEST))
+    if manifest["format"] != FORMAT:
+        raise ModelFileError("It is not a nested-q model.")
+    if manifest["version"] > VERSION:
+        raise ModelFileError(
+            f"It has format version {manifest['version']}, newer than the {VERSION} read here. "
+            "Upgrade nested-q."
+        )
+    # Reading a member whole makes zipfile verify its checksum.
+    arrays = {
+        name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+        for name in dict.fromkeys(manifest["arrays"])
+    }
+    settings = decode(manifest["settings"], classes)
+    schema = Schema(
+        columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
+        actions=decode(manifest["actions"], ()),
+        groups=decode(manifest["groups"], ()),
+        group_column=decode(manifest["group_column"], ()),
+    )
+    # The probe below does not read these two.
+    supported, trained_on = arrays["supported"], arrays["trained_on"]
+    if supported.dtype != bool or supported.shape != (len(schema.groups), len(schema.actions)):
+        raise ModelFileError("Its table of supported actions is damaged.")
+    if trained_on.dtype != np.uint64:
+        raise ModelFileError("Its record of the training episodes is damaged.")
+    fitted_phases = []
+    for number, phase in enumerate(phases(settings["scheme"], len(schema.groups))):
+        prefix = f"{number}/"
+        own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+        approximator = clone(settings["approximator"])
+        approximator.set_state({name: torch.as_tensor(array, device=device) for name, array in own.items()})
+        fitted_phases.append((phase, approximator))
+    scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
+    q = QFunction(
+        scaler, fitted_phases, supported, Mask(settings["forbid"], schema), manifest["draws"], device
+    )
+    expected = arrays["probe"]
+    if not np.allclose(_probe(q), expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=True):
+        raise ModelFileError(
+            "It no longer predicts what it did when saved. Has a class that it uses changed?"
+        )
+    errors = decode(manifest["dynamics_error"], ())
+    history = pd.DataFrame(manifest["history"])
+    if not history["chosen"].any():
+        raise ModelFileError("Its history is damaged.")
+    return Fitted(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on)

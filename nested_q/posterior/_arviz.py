@@ -1,0 +1,51 @@
+"""Everything that differs between ArviZ 0.23 (InferenceData) and 1.x (xarray.DataTree)."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..approximators.base import Parameter
+
+
+def _dataset(parameters: Mapping[str, Parameter], attrs: Mapping[str, str]) -> Any:
+    import xarray
+
+    arrays = {}
+    for name, (draws, axes) in parameters.items():
+        coords = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
+        coords |= {
+            axis: pd.Index(list(labels), tupleize_cols=False).to_numpy() for axis, labels in axes.items()
+        }
+        arrays[name] = xarray.DataArray(draws, coords=coords, dims=list(coords))
+    return xarray.Dataset(arrays, attrs=dict(attrs))
+
+
+def export(groups: Mapping[str, Mapping[str, Parameter]], attrs: Mapping[str, str]) -> Any:
+    import arviz
+    import xarray
+
+    datasets = {name: _dataset(parameters, attrs) for name, parameters in groups.items()}
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**datasets)
+    return xarray.DataTree.from_dict(datasets)
+
+
+def chain_diagnostics(parameters: Mapping[str, Parameter]) -> pd.DataFrame:
+    """R-hat and effective sample sizes of every sampled scalar; fixed ones are left out."""
+    import arviz
+
+    lines = {}
+    for name, (draws, axes) in parameters.items():
+        for position in np.ndindex(draws.shape[2:]):
+            chains = _dataset({"x": Parameter(draws[:, :, *position], {})}, {})
+            if np.ptp(chains["x"].values) > 0:
+                where = ", ".join(str(labels[i]) for labels, i in zip(axes.values(), position, strict=True))
+                lines[f"{name}[{where}]"] = {
+                    "r_hat": float(arviz.rhat(chains)["x"]),
+                    "ess_bulk": float(arviz.ess(chains, method="bulk")["x"]),
+                }
+    return pd.DataFrame.from_dict(lines, orient="index")

@@ -1,0 +1,217 @@
+"""Joint draws of Q, and everything derived from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
+
+from .._fqi.constraints import require_an_action
+from .._tables.columns import complete, flags, listed, pick
+from .._tables.labels import codes, one_each, position_of
+from .._utils.arrays import Array, Codes, Flags
+from .._utils.html import captioned
+from ..approximators._checks import check_level, require_choice
+from ..approximators.base import Parameter
+from ..errors import DataError
+from ._arviz import export
+
+RULES = ("mean", "lcb", "thompson", "keep")
+
+
+class Interval(tuple[Array, Array]):
+    """(lower, upper), which also says what kind of interval it is."""
+
+    level: float
+    method: str
+    pointwise: bool
+
+    @property
+    def description(self) -> str:
+        kind = "pointwise" if self.pointwise else "simultaneous"
+        return f"{100 * self.level:g}% {kind} intervals: {self.method}"
+
+    def __repr__(self) -> str:
+        return f"{self.description}\n{super().__repr__()}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Draws:
+    """Draws of one number per state, such as a contrast between two actions."""
+
+    draws: Array
+    """Draws along the first axis; the same draw means the same function at every state."""
+    index: pd.Index
+    """A label for each state."""
+    method: str
+
+    @property
+    def mean(self) -> Array:
+        return self.draws.mean(0)
+
+    @property
+    def sd(self) -> Array:
+        return self.draws.std(0, ddof=1)
+
+    @property
+    def prob_positive(self) -> Array:
+        return (self.draws > 0).mean(0)
+
+    def interval(self, level: float = 0.9, *, simultaneous: bool = False) -> Interval:
+        """Equal-tailed credible intervals, or a band that holds all the values at once."""
+        check_level(level)
+        # Weibull positions hold the stated probability however few draws there are.
+        lower, upper = np.quantile(self.draws, [(1 - level) / 2, (1 + level) / 2], axis=0, method="weibull")
+        if simultaneous and lower.size:
+            reach = self._band_multiple(level) * self.sd
+            lower, upper = np.minimum(lower, self.mean - reach), np.maximum(upper, self.mean + reach)
+        interval = Interval((lower, upper))
+        interval.level, interval.method, interval.pointwise = level, self.method, not simultaneous
+        return interval
+
+    def _band_multiple(self, level: float) -> float:
+        """The quantile of each draw's largest standardized distance from the other draws."""
+        n, sd = len(self.draws), self.sd
+        if n * (1 - level) < level:
+            raise ValueError(f"{n} draws are too few for a {level:.1%} band. Fit with more draws.")
+        distances = np.abs(self.draws - self.mean) / np.where(sd > 0, sd, np.inf)
+        largest = np.quantile(distances.reshape(n, -1).max(1), level, method="weibull")
+        # A draw pulls the mean and the spread towards itself; the truth does not.
+        return float(largest * n / (n - 1) * np.sqrt((n - 2) / max(n - 1 - largest**2 * n / (n - 1), 1e-3)))
+
+    def _table(self, level: float, keys: dict[str, Any], extra: dict[str, Array]) -> pd.DataFrame:
+        lower, upper = interval = self.interval(level)
+        values = {"mean": self.mean, "sd": self.sd, "lower": lower, "upper": upper, **extra}
+        table = pd.DataFrame(keys | {name: column.ravel() for name, column in values.items()})
+        table.attrs["interval"] = interval.description
+        return table
+
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """One line per state. `attrs["interval"]` says what the interval is."""
+        return self._table(level, {"row": self.index.to_flat_index()}, {"prob_positive": self.prob_positive})
+
+    def _shown(self) -> tuple[str, pd.DataFrame]:
+        table = self.summary()
+        return f"{len(self.draws)} draws; {table.attrs['interval']}", table
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self._shown()))
+
+    def _repr_html_(self) -> str:
+        return captioned(*self._shown())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior(Draws):
+    """Draws of Q shaped (draw, state, action), joint over states and actions."""
+
+    actions: NDArray[Any]
+    """The user's labels, sorted."""
+    allowed: Flags
+    """(state, action): False where an action may not be recommended."""
+
+    def _eligible(self, values: Array) -> Array:
+        require_an_action(self.allowed, self.index)
+        return np.where(self.allowed, values, -np.inf)
+
+    def restrict(self, allowed: ArrayLike) -> Posterior:
+        """The same draws, choosing only among `allowed`: booleans shaped (state, action) or (action,).
+
+        A frame is matched by action label. This restricts the present choice; for a restriction that
+        also holds in the future, see `NFQI(forbid=...)`.
+        """
+        if isinstance(allowed, pd.DataFrame):
+            allowed = np.column_stack([flags(pick(allowed, action)) for action in self.actions.tolist()])
+        mask = np.asarray(allowed)
+        if mask.dtype != bool or mask.shape not in (self.allowed.shape, self.allowed.shape[1:]):
+            raise DataError(
+                f"allowed must hold booleans shaped {self.allowed.shape}, for the actions "
+                f"{listed(self.actions)}; got {mask.dtype} shaped {mask.shape}."
+            )
+        return replace(self, allowed=self.allowed & mask)
+
+    @property
+    def prob_best(self) -> Array:
+        """(state, action) share of the draws in which each action is best; exact ties split a draw."""
+        eligible = self._eligible(self.draws)
+        best = eligible == eligible.max(2, keepdims=True)
+        return (best / best.sum(2, keepdims=True)).mean(0)
+
+    def _of(self, chosen: Codes) -> Array:
+        """(draw, state, 1) draws of one chosen action in each state."""
+        return np.take_along_axis(self.draws, chosen[None, :, None], axis=2)
+
+    def plausible(self, level: float = 0.9) -> Flags:
+        """(state, action): the allowed actions that are not worse than the best with probability `level`.
+
+        The best is the one with the highest posterior mean, and is always among them.
+        """
+        check_level(level)
+        best = self._of(self._eligible(self.mean).argmax(1))
+        return self.allowed & ((best > self.draws).mean(0) < level)
+
+    def contrast(self, action: Any, baseline: Any) -> Draws:
+        """Q(action) − Q(baseline) at each state, draw by draw."""
+        own, other = (
+            self.draws[:, :, position_of(label, self.actions, "action")] for label in (action, baseline)
+        )
+        return Draws(own - other, self.index, self.method)
+
+    def _challengers(self, usual: Any, level: float) -> Flags:
+        """(state, action): the usual action, and those that may replace it."""
+        check_level(level)
+        column = complete(one_each(usual, self.index, "usual"), "Name the usual action.")
+        kept = codes(column, self.actions.tolist()).astype(np.int64)
+        is_usual = kept[:, None] == np.arange(len(self.actions))
+        is_ruled_out = ~self.allowed[is_usual]
+        return is_usual | is_ruled_out[:, None] | ((self.draws > self._of(kept)).mean(0) >= level)
+
+    def recommend(
+        self,
+        rule: str = "mean",
+        *,
+        level: float = 0.9,
+        usual: Any = None,
+        seed: int | np.random.Generator | None = None,
+    ) -> NDArray[Any]:
+        """An allowed action's label for each state.
+
+        Args:
+            rule: "mean" takes the highest posterior mean, "lcb" the highest lower end of the `level`
+                interval, and "thompson" the best action in a random draw for each state. "keep" takes
+                the `usual` action, unless others are better with probability `level` or it is not
+                allowed; then the one of those with the highest mean.
+            usual: One label, or one per state.
+        """
+        require_choice("rule", rule, RULES)
+        if (rule == "keep") != (usual is not None):
+            raise ValueError("rule='keep' needs the usual action as usual=, and no other rule takes one.")
+        score = self.mean
+        if rule == "lcb":
+            score = self.interval(level)[0]
+        elif rule == "thompson":
+            n_draws, n_states = self.draws.shape[:2]
+            chosen = np.random.default_rng(seed).integers(n_draws, size=n_states)
+            score = self.draws[chosen, np.arange(n_states)]
+        elif rule == "keep":
+            score = np.where(self._challengers(usual, level), score, -np.inf)
+        return self.actions[self._eligible(score).argmax(1)]
+
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """One line per state and action. `attrs["interval"]` says what the interval is."""
+        keys = {
+            "row": self.index.to_flat_index().repeat(len(self.actions)),
+            "action": np.tile(self.actions, len(self.index)),
+        }
+        # A state where nothing is allowed still has a Q to show.
+        stuck = ~self.allowed.any(1, keepdims=True)
+        prob_best = np.where(stuck, np.nan, replace(self, allowed=self.allowed | stuck).prob_best)
+        return self._table(level, keys, {"prob_best": prob_best})
+
+    def to_arviz(self) -> Any:
+        """The draws as the variable `Q` of one chain, with dimensions `state` and `action`."""
+        axes = {"state": list(self.index.to_flat_index()), "action": self.actions.tolist()}
+        return export({"posterior": {"Q": Parameter(self.draws[None], axes)}}, {"method": self.method})

@@ -1,0 +1,104 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.integrate import quad
+from scipy.stats import norm
+from torch.testing import assert_close
+
+from nested_q._fqi import bellman
+from nested_q._fqi.extrapolation import remaining_multiple
+
+every_backup = pytest.mark.parametrize("backup", [bellman.greedy, bellman.debiased])
+
+
+def noise(seed, *shape):
+    return torch.tensor(np.random.default_rng(seed).standard_normal(shape))
+
+
+def test_targets_by_hand():
+    rewards, discounts = torch.tensor([[1.0, 2.0]]), torch.tensor([[0.5, 0.0]])
+    values = torch.tensor([[4.0, 9.0], [-6.0, 9.0]])
+    assert bellman.targets(rewards, discounts, values).tolist() == [[3, 2], [-2, 2]]
+    assert bellman.targets(rewards, discounts, values, (0, 2.5)).tolist() == [[2.5, 2], [0, 2]]
+
+
+def test_each_draw_takes_its_own_maximum():
+    assert bellman.greedy(torch.tensor([[[1.0, 2.0]], [[5.0, 3.0]]])).tolist() == [[2], [5]]
+
+
+@every_backup
+def test_a_clear_lead_gives_the_leaders_draws(backup):
+    q = noise(0, 50, 4, 3) + torch.tensor([0, 100, 0])
+    assert_close(backup(q), q[:, :, 1])
+
+
+@every_backup
+def test_draws_that_agree_give_the_maximum(backup):
+    q = torch.tensor([[1.0, 1.0, 0.0], [0.0, 2.0, 3.0]]).double().expand(5, -1, -1)
+    assert_close(backup(q), q.amax(2))
+
+
+@every_backup
+@given(seed=st.integers(0, 99), shift=st.floats(-100, 100), scale=st.floats(0.01, 100))
+def test_backups_follow_units_and_ignore_forbidden_actions(backup, seed, shift, scale):
+    q = noise(seed, 20, 5, 3)
+    assert_close(backup(q * scale + shift), backup(q) * scale + shift)
+    assert_close(backup(q.flip(2)), backup(q))
+    allowed = (torch.arange(4) < 3).expand(5, -1)
+    assert_close(backup(torch.cat([q, 9 + noise(0, 20, 5, 1)], dim=2), allowed), backup(q))
+
+
+@pytest.mark.parametrize("actions", [2, 3, 5])
+def test_at_ties_the_debiased_draws_lie_around_the_truth(actions):
+    # All actions are worth 0, and each is estimated with unit error.
+    q = noise(0, 1, 4000, actions) + noise(1, 128, 4000, actions)
+    mean_maximum = quad(lambda x: x * actions * norm.pdf(x) * norm.cdf(x) ** (actions - 1), -9, 9)[0]
+    optimism = math.sqrt(2) * mean_maximum
+    assert bellman.greedy(q).mean() == pytest.approx(optimism, abs=0.04)
+    by_draw = bellman.debiased(q).mean(1)
+    assert abs(by_draw.mean()) < optimism / 4
+    assert -optimism < by_draw.quantile(0.05) < 0 < by_draw.quantile(0.95) < optimism
+
+
+def test_the_expectation_by_hand():
+    q, policy = torch.tensor([[[1.0, 3.0], [4.0, 8.0]]]), torch.tensor([[0.5, 0.5], [1.0, 0.0]])
+    assert bellman.expectation(q, policy).tolist() == [[2, 4]]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (bellman.greedy, [(3, 3)]),
+        (bellman.debiased, [(3, 3, 3), (3,)]),
+        (bellman.expectation, [(3, 3, 3), (3,)]),
+        (bellman.targets, [(3,), (1, 3), (3, 3)]),
+    ],
+)
+def test_a_missing_axis_is_refused(function, shapes):
+    with pytest.raises(ValueError, match="axes"):
+        function(*map(torch.ones, shapes))
+
+
+def test_a_geometric_tail_is_summed_and_anything_else_is_left():
+    earlier = torch.tensor([[1.0, 2.0], [1.0, 0.0], [0.0, 0.0]])
+    change = torch.tensor([[0.8, 1.6], [0.0, 0.5], [0.0, 0.0]])
+    assert_close(
+        remaining_multiple(change.split(1, 1), earlier.split(1, 1), 10), torch.tensor([[4.0], [0], [0]])
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ((1, 2, 10, False), (10, 20)),
+        ((1, 2, 10, True), (1, 20)),
+        ((-2, -1, 10, True), (-20, -1)),
+        ((-1, 0, math.inf, True), (-math.inf, 0)),
+    ],
+)
+def test_return_bounds(arguments, expected):
+    assert bellman.return_bounds(*arguments) == expected
