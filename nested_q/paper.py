@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Env
 from numpy.typing import NDArray
 
+from ._tables.labels import label_array
 from ._utils.arrays import Array
 from .approximators import HierarchicalLinear
 from .approximators._checks import require_counts
@@ -92,7 +93,7 @@ class _QuickPolicy:
             raise ValueError("SimulatorStop needs a state of numbers, not categories.")
         self._q = fitted(model).q
         self._mean = self._q.quick_mean()
-        self._actions, self._groups = np.array(model.actions_), model.groups_
+        self._actions, self._groups = label_array(model.actions_), model.groups_
 
     def predict(self, states: Array, group: Any) -> NDArray[Any]:
         groups = np.full(len(states), self._groups.index(group))

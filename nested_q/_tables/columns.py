@@ -23,6 +23,8 @@ _MOST_NUMERIC_LEVELS = 8
 
 
 def plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
     return value.item() if isinstance(value, np.generic) else value
 
 
@@ -51,6 +53,15 @@ def pick(frame: pd.DataFrame, name: Hashable) -> pd.Series:
     if column.ndim > 1:
         raise DataError(f"{column.shape[1]} columns are named {name!r}. Rename all but one.")
     return column
+
+
+def pick_each(frame: pd.DataFrame, names: Any, role: str) -> list[pd.Series]:
+    """One column, or a list of them. A tuple is a list unless it names a column."""
+    is_one = not types.is_list_like(names) or (isinstance(names, tuple) and names in frame.columns)
+    names = [names] if is_one else list(names)
+    if not names or len(set(names)) < len(names):
+        raise DataError(f"{role} must name at least one column, and each once; got {names!r}.")
+    return [pick(frame, name) for name in names]
 
 
 def complete(column: pd.Series, remedy: str = "Fill it in, or remove the episode.") -> pd.Series:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.types import is_list_like
 
 from .._utils.arrays import Array, Codes
 from ..errors import DataError, DataWarning
@@ -31,6 +32,8 @@ def _meanings(labels: Sequence[Any]) -> list[Any]:
 
 
 def sort_key(label: Any) -> tuple[str, Any]:
+    if isinstance(label, tuple):
+        return ("tuple", tuple(map(sort_key, label)))
     return ("" if isinstance(label, int | float) else type(label).__name__, label)
 
 
@@ -97,10 +100,33 @@ def labels(column: pd.Series, most: int, remedy: str) -> tuple[Any, ...]:
     return tuple(sorted(chosen, key=sort_key))
 
 
+def are_combinations(known: Sequence[Any]) -> bool:
+    return len(known) > 0 and isinstance(known[0], tuple)
+
+
+def is_one_label(given: Any, known: Sequence[Any]) -> bool:
+    """A tuple is one label among combinations, and several anywhere else."""
+    if isinstance(given, tuple) and are_combinations(known):
+        return not any(map(is_list_like, given))
+    return not is_list_like(given)
+
+
+def as_text(label: Any) -> str:
+    """As it is typed on the command line."""
+    return ",".join(map(str, label)) if isinstance(label, tuple) else str(label)
+
+
 def find(label: Any, known: Sequence[Any]) -> int | None:
     """The position of the label itself, or else of the only one that means the same."""
     if label in known:
         return known.index(label)
+    if are_combinations(known):
+        levels = [list(dict.fromkeys(parts)) for parts in zip(*known, strict=True)]
+        if not isinstance(label, tuple) or len(label) != len(levels):
+            return None
+        found = zip(levels, map(find, label, levels), strict=True)
+        label = tuple(None if position is None else own[position] for own, position in found)
+        return known.index(label) if label in known else None
     *meanings, own = _meanings([*known, label])
     return meanings.index(own) if meanings.count(own) == 1 else None
 
@@ -115,20 +141,26 @@ def codes(column: pd.Series, known: Sequence[Any]) -> Array:
 
 def label_array(known: Sequence[Any]) -> NDArray[Any]:
     """An array of labels that keeps each one's type."""
+    if are_combinations(known):
+        return np.fromiter(known, dtype=object)
     return np.array(known, dtype=None if len({type(label) for label in known}) == 1 else object)
 
 
-def one_each(given: Any, index: pd.Index, name: Hashable) -> pd.Series:
+def one_each(given: Any, index: pd.Index, name: Hashable, known: Sequence[Any] = ()) -> pd.Series:
     """One label, or one per row in order, as a column."""
-    if np.ndim(given) and len(given) != len(index):
+    if is_one_label(given, known):
+        return pd.Series([given] * len(index), index, dtype=object, name=name)
+    if len(given) != len(index):
         raise DataError(
             f"There are {len(index)} states but {len(given)} {name} labels. Give one, or one each."
         )
-    return pd.Series(list(given) if np.ndim(given) else [given] * len(index), index, dtype=object, name=name)
+    rows = given.to_numpy(dtype=object) if isinstance(given, pd.DataFrame) else given
+    each = [tuple(row) if is_list_like(row) else row for row in rows]
+    return pd.Series(each, index, dtype=object, name=name)
 
 
 def position_of(label: Any, known: Iterable[Any], what: str) -> int:
     known = [plain(item) for item in known]
-    if np.ndim(label) or (position := find(plain(label), known)) is None:
+    if not is_one_label(label, known) or (position := find(plain(label), known)) is None:
         raise DataError(f"There is no {what} {label!r}. Use one of {listed(known)}.")
     return position

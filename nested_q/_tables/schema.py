@@ -11,8 +11,9 @@ import pandas as pd
 
 from .._utils.arrays import Array, Codes
 from ..errors import DataError
+from .actions import ActionColumn
 from .columns import complete, holds_categories, listed, numbers, pick
-from .labels import codes, label_array, labels, one_each, position_of
+from .labels import are_combinations, codes, label_array, labels, one_each, position_of
 
 MAX_LEVELS = 500
 _MISSING_STATE = "Fill it in, or build the transitions with impute='median' (--impute median)."
@@ -61,6 +62,15 @@ class Schema:
     groups: tuple[Any, ...]
     """The background first."""
     group_column: Hashable | None
+    action_columns: tuple[ActionColumn, ...] = (ActionColumn(None),)
+
+    def action_factors(self) -> list[tuple[Codes, Array | None]]:
+        """For each action column: each action's level, and each level's position if they have an order.
+
+        A number's position is its value, and an ordered category's its rank.
+        """
+        parts = zip(*self.actions, strict=True) if are_combinations(self.actions) else [self.actions]
+        return [column.factor(own) for column, own in zip(self.action_columns, parts, strict=True)]
 
     @property
     def names(self) -> list[Hashable]:

@@ -149,6 +149,7 @@ def predict(
     check_outputs([out], model_file, table)
     import numpy as np
 
+    from .._tables.labels import as_text
     from .._tables.reading import read_table
     from .._tables.writing import write_table
     from ..model._estimator import fitted
@@ -167,7 +168,12 @@ def predict(
 
     def lines(q: nq.Posterior) -> pd.DataFrame:
         chosen = q.recommend(rule, level=level, usual=kept, seed=rng)
-        return q.summary(level).drop(columns="sd").assign(recommended=(chosen[:, None] == q.actions).ravel())
+        table = q.summary(level).drop(columns="sd").assign(recommended=(chosen[:, None] == q.actions).ravel())
+        if len(fit.schema.action_columns) > 1:
+            for position, column in enumerate(fit.schema.action_columns):
+                table[f"action_{column.name}"] = table["action"].str[position]
+            table["action"] = table["action"].map(as_text)
+        return table
 
     write_table(out, (lines(q) for _, q in fit.posterior_chunks(fit.parse(frame, None))))
     kind = model.posterior(frame[:1]).interval(level).description

@@ -49,6 +49,17 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
     return given | {name: value for name, value in as_fitted.items() if given[name] is None}
 
 
+def _text_actions(known: tuple[Any, ...], typed: str | None) -> list[Any]:
+    """The action columns in which the model's labels are text."""
+    from .._tables.labels import are_combinations
+    from ._inputs import comma_separated
+
+    columns: Any = [(typed, known)]
+    if are_combinations(known):
+        columns = zip(comma_separated(typed), zip(*known, strict=True), strict=False)
+    return [name for name, labels in columns if all(isinstance(label, str) for label in labels)]
+
+
 @click.command()
 @click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
 @_options.table_options
@@ -98,7 +109,7 @@ def evaluate(
     settings["approximator"] = approximator(settings["approximator"])
     model = nq.load(model_file, settings["device"])
     schema = fitted(model).schema
-    text = schema.text_columns + [options["action"]] * all(isinstance(a, str) for a in model.actions_)
+    text = schema.text_columns + _text_actions(model.actions_, options["action"])
     frame = read_decisions(table, options, [*schema.names, schema.group_column, propensity], text)
     behavior = None if propensity is None else pick(frame, propensity)
     data = transitions(frame, **_as_fitted(model, frame, options))

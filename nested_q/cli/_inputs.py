@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -11,7 +12,7 @@ import click
 import pandas as pd
 
 from .._tables.columns import pick, plain
-from .._tables.labels import find
+from .._tables.labels import are_combinations, as_text, find
 from .._tables.reading import Format, read_table
 from .._utils.classes import approximator
 from ..model import NFQI
@@ -33,8 +34,23 @@ def label_in(known: Iterable[Any] | None, typed: str | None) -> Any:
     if known is None:
         return typed if pd.isna(number) else number
     labels = [plain(label) for label in known]
+    if are_combinations(labels):
+        return _combination_in(labels, typed)
     positions = (find(label, labels) for label in (typed, number))
     return next((labels[position] for position in positions if position is not None), typed)
+
+
+def _combination_in(known: list[tuple[Any, ...]], typed: str) -> Any:
+    """A label may hold a comma itself, so whole spellings are tried before the parts."""
+    spelled = [label for label in known if typed in (as_text(label), str(label))]
+    parts = next(csv.reader([typed], skipinitialspace=True))
+    if len(spelled) == 1 or len(parts) != len(known[0]):
+        return spelled[0] if len(spelled) == 1 else typed
+    return tuple(map(label_in, map(set, zip(*known, strict=True)), parts))
+
+
+def comma_separated(typed: str | None) -> list[str]:
+    return [] if typed is None else [name.strip() for name in typed.split(",")]
 
 
 def take_format(options: dict[str, Any]) -> Format:
@@ -46,7 +62,12 @@ def read_decisions(
 ) -> pd.DataFrame:
     """Takes the file's own options out of `options`."""
     columns = [options[name] for name in _SINGLE_COLUMNS]
-    columns += [*also, *(options["state"] or ()), *(options["next_state"] or ())]
+    columns += [
+        *also,
+        *comma_separated(options["action"]),
+        *(options["state"] or ()),
+        *(options["next_state"] or ()),
+    ]
     ids = [name for name in (options["episode"], options["subject"]) if name not in (options["state"] or ())]
     return read_table(table, columns, take_format(options), text=[*ids, *text], time=options["time"])
 
@@ -57,6 +78,8 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     options = {name: roles.get(name) if value is None else value for name, value in given.items()}
     if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
         raise click.UsageError(f"Missing option {', '.join(missing)}.")
+    if isinstance(options["action"], str) and options["action"] not in frame.columns:
+        options["action"] = comma_separated(options["action"])
     if options["group"] is not None and isinstance(options["background"], str):
         options["background"] = label_in(
             pick(frame, options["group"]).dropna().unique(), options["background"]

@@ -52,7 +52,7 @@ table_options = with_options(
     _column("--episode", "Identifies an episode."),
     _column("--time", "Orders an episode's rows."),
     _columns("--state", "Known before the action."),
-    _column("--action", "The decision."),
+    click.option("--action", metavar="COLUMN,...", help="The decision; several columns make combinations."),
     _column("--reward", "What followed the decision."),
     _column("--group", "Each episode's group."),
     click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
@@ -123,7 +123,7 @@ rule_options = with_options(
         default="mean",
         help="How to recommend.",
     ),
-    click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps."),
+    click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps; low,high if combined."),
     click.option("--level", type=SHARE, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
 )
 

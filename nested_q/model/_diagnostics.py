@@ -38,7 +38,7 @@ def diagnose(fit: Fitted, data: Transitions) -> None:
 
 
 def warn_of_unseen_actions(data: Transitions, supported: Flags) -> None:
-    seen, actions = data.action_counts().to_numpy() > 0, np.array(data.action_labels, dtype=object)
+    seen, actions = data.action_counts().to_numpy() > 0, np.fromiter(data.action_labels, dtype=object)
     for group, label in enumerate(data.group_labels):
         for unseen, consequence in (
             (~seen[group] & supported[group], "Its Q there is borrowed from the other groups."),

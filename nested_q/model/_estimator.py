@@ -237,7 +237,7 @@ class NFQI(BaseEstimator):
         """
         fit, rng = fitted(self), np.random.default_rng(self.seed if seed is None else seed)
         index = None if usual is None else self._schema.as_frame(states).index
-        each = None if index is None else one_each(usual, index, "usual").to_numpy()
+        each = None if index is None else one_each(usual, index, "usual", self.actions_).to_numpy()
         return np.concatenate(
             [
                 q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)

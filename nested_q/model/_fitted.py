@@ -12,7 +12,7 @@ import torch
 
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
-from .._tables.labels import label_array, position_of
+from .._tables.labels import codes, label_array, position_of
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes
 from ..posterior import Draws, Posterior
@@ -92,7 +92,8 @@ class Fitted:
         index = pd.Index([self.schema.groups[group] for group in present], name="group")
         lower, upper = interval = Draws(values, index, self.method).interval(level)
         table = pd.DataFrame({"value": values.mean(0), "lower": lower, "upper": upper}, index=index)
-        for action in self.schema.actions:
-            table[f"share {action}"] = [np.mean(recommended[groups == group] == action) for group in present]
+        chosen = codes(pd.Series(recommended), self.schema.actions)
+        for code, action in enumerate(self.schema.actions):
+            table[f"share {action}"] = [np.mean(chosen[groups == group] == code) for group in present]
         table.attrs["interval"] = interval.description
         return table

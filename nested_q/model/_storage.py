@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from sklearn.base import clone
 from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
 from .._fqi.schemes import phases
+from .._tables.actions import ActionColumn
 from .._tables.schema import Scaler, Schema, StateColumn
 from .._utils.files import replacing
 from ..errors import ModelFileError
@@ -26,7 +27,7 @@ from ._fitted import Fitted
 from ._settings_json import decode, encode
 
 FORMAT = "nested-q model"
-VERSION = 1
+VERSION = 2
 _MANIFEST = "manifest.json"
 MAX_UNPACKED = 8 * 10**9
 _MAX_MANIFEST = 10**8
@@ -71,6 +72,7 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
         "settings": encode({**settings, "device": str(settings["device"])}),
         "columns": encode([astuple(column) for column in schema.columns]),
         "actions": encode(schema.actions),
+        "action_columns": encode([astuple(column) for column in schema.action_columns]),
         "groups": encode(schema.groups),
         "group_column": encode(schema.group_column),
         "draws": q.n_draws,
@@ -124,6 +126,9 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         groups=decode(manifest["groups"], ()),
         group_column=decode(manifest["group_column"], ()),
     )
+    if manifest["version"] > 1:
+        action_columns = tuple(ActionColumn(*column) for column in decode(manifest["action_columns"], ()))
+        schema = replace(schema, action_columns=action_columns)
     # The probe below does not read these two.
     supported, trained_on = arrays["supported"], arrays["trained_on"]
     if supported.dtype != bool or supported.shape != (len(schema.groups), len(schema.actions)):

@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from .._tables.columns import listed, numbers, plain, refuse
-from .._tables.labels import label_array, sort_key
+from .._tables.labels import is_one_label, label_array, sort_key
 from .._utils.arrays import Array
 from ..approximators._checks import require_number
 from ..errors import DataError
@@ -43,7 +43,7 @@ class Policy:
 
     def __post_init__(self) -> None:
         require_number("epsilon", self.epsilon, "a probability", 0, 1)
-        if np.ndim(self.usual):
+        if np.ndim(self.usual) and not is_one_label(self.usual, self.model.actions_):
             raise ValueError("usual must be one label, since a policy is also asked about other states.")
 
     def __call__(self, states: Any, groups: Any = None) -> Array:

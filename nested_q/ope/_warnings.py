@@ -70,7 +70,7 @@ def of_poor_overlap(label: Any, log: Log, episodes: Episodes, behavior: Array | 
     is_logged = np.bincount(log.data.actions, minlength=log.policy.shape[1]) > 0
     unsupported = (log.policy * ~(is_logged & (True if behavior is None else behavior > 0))).mean(0)
     if unsupported.sum() > _UNSUPPORTED:
-        actions = listed(np.array(log.data.action_labels, dtype=object)[unsupported > 0])
+        actions = listed(np.fromiter(log.data.action_labels, dtype=object)[unsupported > 0])
         warn(
             f"In group {label!r} the policy takes {actions} where the logging policy never does "
             f"({unsupported.sum():.0%} of its decisions). No estimator can know what follows: "

@@ -163,7 +163,9 @@ class Posterior(Draws):
     def _challengers(self, usual: Any, level: float) -> Flags:
         """(state, action): the usual action, and those that may replace it."""
         check_level(level)
-        column = complete(one_each(usual, self.index, "usual"), "Name the usual action.")
+        column = complete(
+            one_each(usual, self.index, "usual", self.actions.tolist()), "Name the usual action."
+        )
         kept = codes(column, self.actions.tolist()).astype(np.int64)
         is_usual = kept[:, None] == np.arange(len(self.actions))
         is_ruled_out = ~self.allowed[is_usual]

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from .._tables.columns import complete, flags, listed, numbers, pick, plain, refuse
-from .._tables.labels import codes, find, identities, labels
+from .._tables.actions import ActionColumn, learn_actions
+from .._tables.columns import complete, flags, listed, numbers, pick, pick_each, plain, refuse
+from .._tables.labels import find, identities, labels
 from .._tables.schema import Schema, StateColumn
 from .._tables.times import check_steps, times
 from .._utils.arrays import Array, Codes, Flags
@@ -20,7 +21,6 @@ from .._utils.html import captioned
 from ..errors import DataError
 from ._splits import Splitter
 
-MAX_ACTIONS = 50
 MAX_GROUPS = 200
 
 
@@ -57,7 +57,7 @@ class Transitions:
         episode: Hashable,
         time: Hashable,
         state: Sequence[Hashable] | str,
-        action: Hashable,
+        action: Hashable | Sequence[Hashable],
         reward: Hashable,
         group: Hashable | None = None,
         background: Any = None,
@@ -72,7 +72,8 @@ class Transitions:
         Args:
             episode, time: Together they identify a row; time orders an episode.
             state: What was known before the action. Text and boolean columns are categories.
-            action, reward: The decision, and the reward that followed it.
+            action: The decision. With several columns it is their combination, labelled by a tuple.
+            reward: What followed it.
             group, background: The group column, and the label of the group that the others borrow from.
             terminal: True where no value follows. An episode that ends otherwise is truncated.
             next_state: One column per state column. By default, the episode's next row.
@@ -86,7 +87,8 @@ class Transitions:
             raise DataError("The table has no rows.")
         names, following = _as_list(state), None if next_state is None else _as_list(next_state)
         categorical = _as_list(categorical)
-        _check_options(names, following, categorical, impute, outcomes={"action": action, "reward": reward})
+        outcomes = {column.name: "action" for column in pick_each(frame, action, "action")}
+        _check_options(names, following, categorical, impute, outcomes | {reward: "reward"})
 
         episodes, when = identities(pick(frame, episode)), times(pick(frame, time))
         order = np.lexsort((when, episodes))
@@ -113,14 +115,17 @@ class Transitions:
             if following is None
             else [pick(frame, name)[~terminals] for name in following]
         )
+        decisions = pick_each(frame, action, "action")
+        action_labels, actions = learn_actions(decisions)
         schema = Schema(
             columns=tuple(
                 StateColumn.learn(pick(frame, name), also, name in categorical, impute is not None)
                 for name, also in zip(names, explicit, strict=True)
             ),
-            actions=labels(complete(pick(frame, action)), MAX_ACTIONS, "Bin it into a few actions."),
+            actions=action_labels,
             groups=group_labels,
             group_column=group,
+            action_columns=tuple(map(ActionColumn.learn, decisions)),
         )
         states = schema.parse(frame)
         imputed = frame[names].isna().to_numpy().sum(1)
@@ -136,7 +141,7 @@ class Transitions:
         return cls(
             schema=schema,
             states=states,
-            actions=codes(frame[action], schema.actions).astype(np.int64),
+            actions=actions,
             rewards=numbers(complete(pick(frame, reward))),
             next_states=next_states,
             terminals=terminals,
@@ -167,7 +172,8 @@ class Transitions:
         """Take one transition per row; a row need not start where the one before it ended.
 
         State columns are named x0, x1, ... unless `states` is a frame. Without `episodes`, every
-        row is its own episode. The other arguments are those of `from_frame`.
+        row is its own episode. `actions` may have several columns, as an array or a frame. The other
+        arguments are those of `from_frame`.
         """
         now, later = _state_frame(states, "states"), _state_frame(next_states, "next_states")
         if later.shape != now.shape:
@@ -179,7 +185,6 @@ class Transitions:
         later.columns = [f"next_states[{name}]" for name in now.columns]
         position = np.arange(len(now))
         vectors = {
-            "actions": actions,
             "rewards": rewards,
             "terminals": terminals,
             "groups": groups,
@@ -188,13 +193,14 @@ class Transitions:
             "(position)": position,
         }
         given = [_vector(values, name, len(now)) for name, values in vectors.items() if values is not None]
+        decisions = _action_frame(actions, len(now))
         data = cls.from_frame(
-            pd.concat([now, later, *given], axis=1),
+            pd.concat([now, later, decisions, *given], axis=1),
             episode="episodes",
             time="(position)",
             state=list(now.columns),
             next_state=list(later.columns),
-            action="actions",
+            action=list(decisions.columns),
             reward="rewards",
             terminal=None if terminals is None else "terminals",
             group=None if groups is None else "groups",
@@ -292,13 +298,13 @@ def _check_options(
     next_state: list[Hashable] | None,
     categorical: Sequence[Hashable],
     impute: str | None,
-    outcomes: dict[str, Hashable],
+    outcomes: dict[Hashable, str],
 ) -> None:
     if not state:
         raise DataError("The state has no columns. Name at least one.")
     if repeated := [name for name, count in Counter(state).items() if count > 1]:
         raise DataError(f"Column {repeated[0]!r} is in the state twice. Name it once.")
-    for role, name in outcomes.items():
+    for name, role in outcomes.items():
         if name in state:
             raise DataError(
                 f"Column {name!r} is both the {role} and a state. A state is known before the action."
@@ -338,10 +344,24 @@ def _state_frame(states: Any, name: str) -> pd.DataFrame:
     return pd.DataFrame(array).infer_objects().add_prefix("x")
 
 
+def _action_frame(actions: Any, length: int) -> pd.DataFrame:
+    if isinstance(actions, pd.DataFrame):
+        columns = dict(actions.items())
+    else:
+        array = np.array(actions, dtype=object) if isinstance(actions, list | tuple) else np.asarray(actions)
+        if array.ndim == 1 and len(array) and isinstance(array[0], tuple):
+            array = np.array(array.tolist(), dtype=object)
+        columns = dict(enumerate(array.T)) if array.ndim == 2 else {0: actions}
+    names = ["actions"] if len(columns) == 1 else [f"actions[{name}]" for name in columns]
+    return pd.concat(map(_vector, columns.values(), names, [length] * len(names)), axis=1)
+
+
 def _vector(values: Any, name: str, length: int) -> pd.Series:
     if np.shape(values) not in ((length,), (length, 1)):
         raise DataError(
             f"{name} has shape {np.shape(values)}, but there are {length} states. Give one value each."
         )
+    if isinstance(getattr(values, "dtype", None), pd.CategoricalDtype):
+        return pd.Series(pd.Categorical(values), name=name)
     array = np.array(values, dtype=object) if isinstance(values, list | tuple) else np.asarray(values)
     return pd.Series(array.ravel(), name=name).infer_objects()
