@@ -6,6 +6,11 @@ theme:
 validation:
   anchors: warn
   omitted_files: warn
+hooks: [docs/mathml.py]
+exclude_docs: |
+  mathml.py
+  __pycache__/
+extra_css: [math.css]
 plugins:
   - search
   - mkdocstrings:
@@ -21,24 +26,26 @@ plugins:
             docstring_options: { warnings: false }
 nav:
   - index.md
-  - Using it:
+  - tutorial.md
+  - How-to:
       - data.md
       - files.md
       - model.md
       - approximators.md
-      - uncertainty.md
-      - policies.md
       - comparing.md
+      - policies.md
       - evaluation.md
       - plots.md
       - dynamics.md
-  - Studies:
       - clinical.md
+      - writing-an-approximator.md
+  - Method:
+      - method.md
+      - uncertainty.md
       - cartpole.md
-      - environments.md
-      - performance.md
   - Reference:
       - command-line.md
       - api.md
+      - environments.md
+      - performance.md
       - model-file.md
-      - writing-an-approximator.md

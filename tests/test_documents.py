@@ -1,9 +1,12 @@
 """The examples of the README, the docs and the notebooks must run."""
 
 import re
+import runpy
 
+import markdown
 import nbformat
 import pytest
+import yaml
 from nbclient import NotebookClient
 from support import ROOT, examples
 
@@ -27,6 +30,24 @@ def test_links_lead_somewhere(page):
             assert f"# {heading.replace('-', ' ')}" in path.read_text(encoding="utf-8").lower().replace(
                 "-", " "
             )
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/index.md"])
+def test_contents_list_every_page_in_the_order_of_the_site(page):
+    nav = yaml.safe_load((ROOT / "mkdocs.yml").read_text(encoding="utf-8"))["nav"]
+    listed = re.findall(r"\| \[.*\]\((?:docs/)?(.*\.md)\) \|", (ROOT / page).read_text(encoding="utf-8"))
+    assert ["index.md", *listed] == re.findall(r"[\w-]+\.md", str(nav))
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_equations_become_mathml(page):
+    source = (ROOT / page).read_text(encoding="utf-8")
+    hook = runpy.run_path(str(ROOT / "docs/mathml.py"))["on_page_content"]
+    built = hook(markdown.markdown(source, extensions=["fenced_code", "tables"]))
+    equations = re.findall(r"<math .*?</math>", built, re.DOTALL)
+    assert len(equations) == source.count("```math") + source.count("$`")
+    # A command that the converter does not know is left as it was typed.
+    assert [equation for equation in equations if "\\" in equation] == []
 
 
 def pictures(notebook):
