@@ -19,13 +19,14 @@ def require_number(
     *,
     closed: str = "both",
     kind: type = Real,
+    verb: str = "be",
 ) -> None:
     """scikit-learn's check, with NaN refused, and always a ValueError that says what is `wanted`."""
     try:
         if math.isnan(check_scalar(value, name, kind, min_val=low, max_val=high, include_boundaries=closed)):
             raise ValueError
     except (TypeError, ValueError):
-        raise ValueError(f"{name} must be {wanted}, not {value!r}.") from None
+        raise ValueError(f"{name} must {verb} {wanted}, not {value!r}.") from None
 
 
 def require_counts(**settings: object) -> None:
@@ -41,11 +42,11 @@ def require_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 
 def require_share(name: str, value: object) -> None:
-    require_number(name, value, "a number between 0 and 1", 0, 1, closed="neither")
+    require_number(name, value, "between 0 and 1", 0, 1, closed="neither", verb="lie")
 
 
 def check_level(level: float) -> None:
-    require_number("level", level, "a number between 0 and 1, such as 0.9", 0, 1, closed="neither")
+    require_number("level", level, "between 0 and 1, such as 0.9", 0, 1, closed="neither", verb="lie")
 
 
 def check_gamma(gamma: object) -> None:

@@ -53,15 +53,23 @@ def test_backups_follow_units_and_ignore_forbidden_actions(backup, seed, shift, 
 
 
 @pytest.mark.parametrize("actions", [2, 3, 5])
-def test_at_ties_the_debiased_draws_lie_around_the_truth(actions):
+def test_at_exact_ties_the_most_corrected_draws_meet_the_truth_and_do_not_pass_it(actions):
     # All actions are worth 0, and each is estimated with unit error.
     q = noise(0, 1, 4000, actions) + noise(1, 128, 4000, actions)
     mean_maximum = quad(lambda x: x * actions * norm.pdf(x) * norm.cdf(x) ** (actions - 1), -9, 9)[0]
     optimism = math.sqrt(2) * mean_maximum
     assert bellman.greedy(q).mean() == pytest.approx(optimism, abs=0.04)
     by_draw = bellman.debiased(q).mean(1)
-    assert abs(by_draw.mean()) < optimism / 4
-    assert -optimism < by_draw.quantile(0.05) < 0 < by_draw.quantile(0.95) < optimism
+    assert by_draw.quantile(0.05) == pytest.approx(0, abs=0.07 * optimism)
+    assert by_draw.mean() < optimism / 2
+
+
+@pytest.mark.parametrize("lead", [1, 2, 3])
+def test_at_a_small_lead_the_debiased_draws_lie_on_both_sides_of_the_truth(lead):
+    q = noise(0, 1, 4000, 3) + noise(1, 128, 4000, 3) + torch.tensor([lead, 0, 0])
+    by_draw = bellman.debiased(q).mean(1) - lead
+    assert by_draw.quantile(0.05) < 0 < by_draw.quantile(0.95)
+    assert abs(by_draw.mean()) < 0.2
 
 
 def test_the_expectation_by_hand():

@@ -65,7 +65,7 @@ def test_a_signal_in_the_middle_of_a_write_keeps_the_old_file(sent, tmp_path):
     (path := tmp_path / "q.csv").write_text("old")
     program = f"""
 import signal
-from nested_q._files import replacing
+from nested_q._utils.files import replacing
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with replacing({str(path)!r}) as stream:
     stream.write(bytes(10**6))
