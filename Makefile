@@ -1,14 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+EXTRAS := '.[dask,dev,minari,shap]'
+LOWEST := build/lowest
 
-.PHONY: demo test lint docs wheel gpu notebooks build/typed
+.PHONY: demo test test-lowest lint docs wheel gpu notebooks build/typed
 
 demo: .venv/installed
 	$(BIN)/nested-q demo
 
 test: .venv/installed-extras
 	$(BIN)/python -m pytest --numprocesses 2
+
+# The tests on the lowest versions that pyproject.toml states, in an environment of their own. ARGS go to pytest.
+# EXCEPT=torch takes that library from constraints.txt instead, since its floor may bring gigabytes of CUDA.
+test-lowest: $(LOWEST)/bin/python
+	sed -nE '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '"[^" ]+>=[0-9.]+' \
+		| sed -E 's/"|\[.*\]//g; s/>=/==/' | grep -v '^$(EXCEPT)==' > $(LOWEST)/constraints.txt
+	sed -n '/^$(EXCEPT)==/p' constraints.txt >> $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/constraints.txt --editable $(EXTRAS)
+	$(LOWEST)/bin/python -m pytest $(ARGS)
+
+$(LOWEST)/bin/python:
+	$(PYTHON) -m venv $(LOWEST)
 
 # mypy, import-linter and mkdocstrings do not follow the package-dir mapping, so they read a copy in the installed layout.
 build/typed:
@@ -42,5 +56,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-extras: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dask,dev,minari,shap]'
+	$(INSTALL) $(EXTRAS)
 	touch $@ .venv/installed
