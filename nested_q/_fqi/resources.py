@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import psutil
 import torch
 
+from .._utils.memory import free_memory
 from ..approximators.base import Approximator, Size
 from ..errors import TooLargeError
 from ..transitions import Transitions
@@ -32,7 +32,7 @@ def precision(
 
 def _available(device: torch.device) -> int:
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return free_memory()
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
