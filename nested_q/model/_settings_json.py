@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,12 @@ _BASES = (
     preprocessing.SplineTransformer,
     preprocessing.StandardScaler,
 )
+_PASSING_DEFAULTS = {
+    "force_int_remainder_cols": (True, "deprecated"),
+    "handle_missing": ("error",),
+    "quantile_method": ("warn", "averaged_inverted_cdf"),
+}
+"""Of arguments that only some versions of scikit-learn have. Files of format 1 hold every default."""
 
 
 def encode(value: Any) -> Any:
@@ -50,6 +57,8 @@ def encode(value: Any) -> Any:
         case BaseEstimator():
             settings = value.get_params(deep=False)
             _refuse_cache(settings)
+            if not type(value).__module__.startswith("nested_q."):
+                settings = _without_defaults(type(value), settings)
             return {"estimator": [type(value).__name__, encode(settings)]}
     raise ModelFileError(
         f"A model file holds no code, so it cannot hold the setting {value!r}. Use numbers, text and "
@@ -72,8 +81,25 @@ def decode(value: Any, classes: Sequence[type]) -> Any:
         case {"estimator": [name, encoded]}:
             settings = decode(encoded, classes)
             _refuse_cache(settings)
-            return _find_class(name, classes)(**settings)
+            return _build(_find_class(name, classes), settings)
     return value
+
+
+def _without_defaults(kind: type, settings: dict[str, Any]) -> dict[str, Any]:
+    """Another version of the class's library may not know them."""
+    defaults = {name: repr(argument.default) for name, argument in signature(kind).parameters.items()}
+    return {name: value for name, value in settings.items() if repr(value) != defaults.get(name)}
+
+
+def _build(kind: type, settings: dict[str, Any]) -> Any:
+    known = signature(kind).parameters
+    for name, value in settings.items():
+        if name not in known and value not in _PASSING_DEFAULTS.get(name, ()):
+            raise ModelFileError(
+                f"It uses {kind.__name__}({name}={value!r}), which the installed version of "
+                f"{kind.__module__.partition('.')[0]} does not have. Install the version that wrote it."
+            )
+    return kind(**{name: value for name, value in settings.items() if name in known})
 
 
 def _refuse_cache(settings: dict[str, Any]) -> None:
