@@ -25,7 +25,9 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
         f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma:g}\n"
         f"{outcome} after {len(model.history_)} iterations "
         f"(error {last['error']:.2g}, tolerance {model.tol:g})",
-        "Value of acting optimally, from the episodes' first states\n"
+        f"{values.attrs['value']}, from the episodes' first states\n"
+        "This is the model's own claim. For the gain over the logged policy, use evaluate: its values count "
+        "a fixed number of steps, and cannot be compared with these.\n"
         f"{values.iloc[:, :3].rename_axis(None).to_string(float_format='{:.4g}'.format)}\n"
         f"{values.attrs['interval']}",
         f"Share of rows where each action is recommended\n{recommended.to_string(float_format=share)}",
@@ -40,7 +42,9 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
 def describe_evaluation(table: pd.DataFrame) -> str:
     first = table.iloc[0]
     sections = [
-        f"Mean discounted return over a horizon of {first['horizon']} steps, gamma {first['gamma']:g}\n"
+        f"{table.attrs['value']}\n"
+        "The logged value counts the same steps, and the difference is the gain over it. "
+        "The value that fit prints has an endless horizon, and cannot be compared with these.\n"
         f"Propensities: {first['behavior']}"
     ]
     for group, lines in table.groupby("group", sort=False):

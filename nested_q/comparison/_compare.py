@@ -13,6 +13,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from .._utils.estimands import estimand
 from .._utils.html import captioned, rounded
 from .._utils.parallel import alone
 from ..approximators._checks import check_level
@@ -104,7 +105,7 @@ def compare(
     _check_models(models)
     check_level(level)
     check_data(data, next(iter(models.values())).gamma)
-    valuation = _valuation(policy_value, horizon, data, next(iter(models.values())).device)
+    valuation = _valuation(policy_value, horizon, data)
     whole = list(data.folds(folds, seed=seed))
     parts = [(train, take(test, test.usable)) for train, test in whole]
     if not all(len(test) for _, test in parts):
@@ -132,6 +133,7 @@ def compare(
         table.insert(
             2, "value", values["value"].reindex(pd.MultiIndex.from_frame(table[["group", "model"]])).array
         )
+        table.attrs = values.attrs = estimand("each model's policy", gamma, valuation.horizon)
     result = Comparison(table, by_group(agreements), by_group(calibrations), values, notes, folds, level)
     for failure in failures(result):
         warnings.warn(failure, FitWarning, stacklevel=2)
@@ -153,12 +155,10 @@ def _check_models(models: Mapping[str, NFQI]) -> None:
             )
 
 
-def _valuation(
-    policy_value: bool | Approximator, horizon: int | None, data: Transitions, device: str
-) -> Valuation | None:
+def _valuation(policy_value: bool | Approximator, horizon: int | None, data: Transitions) -> Valuation | None:
     if policy_value is False:
         return None
-    settings = Settings.checked(None if policy_value is True else policy_value, None, device)
+    settings = Settings.checked(None if policy_value is True else policy_value, None)
     return Valuation(settings, choose_horizon(data, horizon, extrapolate=horizon is not None))
 
 

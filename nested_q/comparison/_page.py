@@ -41,12 +41,12 @@ accurate Q. It does not show that a policy is better than current practice:
 for that, see its value.</p>"""
 
 _COLUMNS = {
-    "value": "The policy's mean discounted return, by a model fitted to the held-out episodes (FQE).",
-    "logged": "The mean discounted return of the logged episodes.",
+    "value": "The policy's mean discounted return over the stated horizon, by FQE on the held-out episodes.",
+    "logged": "The mean discounted return of the logged episodes, over the same horizon.",
     "error": "Mean squared error against Bellman targets that all the models share. Most of it is noise.",
     "excess": "The error above the lowest, paired by row.",
     "excess_se": "Its standard error, with the rows of an episode or subject counted as dependent.",
-    "mean_q": "The mean of Q at the logged actions. The error says little about which level is right.",
+    "mean_q": "The mean of the endless-horizon Q at the logged actions. The error says little about it.",
     "coverage": "How often the predictive interval held the reward. It does not test the intervals on Q.",
     "width": "The mean width of the interval on Q at the logged action.",
     "agreement": "How often the model recommends what another does, averaged over the others.",

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._utils.arrays import Array
 from ..model import NFQI
+from ..model._estimator import fitted
 from ..ope import _fqe
 from ..ope._log import Log, within
 from ..ope._policies import query_log
@@ -33,7 +34,9 @@ class Valuation:
         def log(data: Transitions) -> Log:
             return query_log(model, within(data, self.horizon), self.horizon, float(model.gamma))
 
-        fit, values = _fqe.fit(log(test), self.settings, np.random.default_rng(seed)), []
+        # The model's own device, since "auto" must be resolved by the machine that does the work.
+        fit = _fqe.fit(log(test), self.settings, fitted(model).q.device, np.random.default_rng(seed))
+        values = []
         for group in range(len(train.group_labels)):
             first = np.flatnonzero(train.starts & (train.groups == group))
             _, v = fit.predict(log(take(train, first[:: -(-len(first) // _MOST_STARTS)])))

@@ -37,9 +37,12 @@ class Findings(Protocol):
 
 
 def score_sections(result: Findings) -> list[tuple[str, pd.DataFrame]]:
+    meanings = "mean_q has an endless horizon"
+    if "value" in result.table:
+        meanings += f", and value one of {result.values['horizon'].iloc[0]} steps"
     return [
         (
-            f"Group {group}: {result.folds} folds, {100 * result.level:g}% pointwise intervals",
+            f"Group {group}: {result.folds} folds, {100 * result.level:g}% pointwise intervals; {meanings}",
             lines.drop(columns="group").set_index("model"),
         )
         for group, lines in result.table.groupby("group", sort=False)
@@ -49,8 +52,8 @@ def score_sections(result: Findings) -> list[tuple[str, pd.DataFrame]]:
 def value_sections(result: Findings) -> list[tuple[str, pd.DataFrame]]:
     return [
         (
-            f"Group {group}: policy value over {lines['horizon'].iloc[0]} steps, by FQE on held-out "
-            f"episodes, with {100 * result.level:g}% intervals",
+            f"Group {group}: {result.values.attrs['value']}. "
+            f"By FQE on held-out episodes, with {100 * result.level:g}% intervals",
             lines.drop(columns="horizon").droplevel("group"),
         )
         for group, lines in result.values.groupby("group", sort=False)

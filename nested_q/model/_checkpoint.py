@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import os
 import time
+import warnings
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
@@ -15,8 +16,9 @@ import cloudpickle
 import joblib
 import torch
 
+from .._fqi.resources import resolve_device
 from .._utils.files import check_writable, replacing
-from ..errors import ModelFileError
+from ..errors import FitWarning, ModelFileError
 from ..transitions import Transitions
 from ._fitting import Fitting
 from ._settings_json import encode
@@ -35,13 +37,10 @@ class Checkpoint:
         check_writable(path)
         self._path, self._signature = Path(path), hashlib.sha256().digest_size
         arrays = [value for name, value in vars(data).items() if name not in ("schema", "index")]
+        # "auto" differs between machines, so the file names the device that the work is really on.
+        self._is_auto, self._device = settings["device"] == "auto", resolve_device(settings["device"])
         described = repr(
-            [
-                version("nested-q"),
-                torch.__version__,
-                data.schema,
-                encode({**settings, "device": str(settings["device"])}),
-            ]
+            [version("nested-q"), torch.__version__, data.schema, encode({**settings, "device": None})]
         )
         self._key = joblib.hash([described, arrays], "sha1").encode()
         self._due = time.monotonic()
@@ -60,13 +59,30 @@ class Checkpoint:
                     "settings and version. Delete it, or name another file."
                 )
             stream.seek(len(header))
+            self._keep_to(torch.device(stream.readline().decode().strip()))
             return torch.load(stream, weights_only=False)
+
+    def _keep_to(self, begun: torch.device) -> None:
+        """A fit cannot change its device midway: it would end in another result."""
+        if (begun.type, begun.index or 0) == (self._device.type, self._device.index or 0):
+            return
+        if not (self._is_auto and begun.type == "cpu"):
+            raise ModelFileError(
+                f"Cannot resume from {self._path}: that fit was begun on {begun}, and this one would run on "
+                f"{self._device}. Resume it with device='{begun}' on a machine that has it, or delete it."
+            )
+        warnings.warn(
+            f"The fit in {self._path} was begun on the CPU, and goes on there. To use the GPU, delete it.",
+            FitWarning,
+            stacklevel=4,
+        )
+        self._device = begun
 
     def write_if_due(self, fitting: Fitting) -> None:
         if (start := time.monotonic()) < self._due:
             return
         with replacing(self._path) as stream:
-            stream.write(_MAGIC + bytes(self._signature))
+            stream.write(_MAGIC + bytes(self._signature) + f"{self._device}\n".encode())
             torch.save(fitting, stream, cloudpickle, pickle_protocol=5)
             stream.seek(len(_MAGIC) + self._signature)
             signature = self._sign(stream)

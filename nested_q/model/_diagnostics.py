@@ -16,6 +16,7 @@ from ..errors import FitWarning, NearTieWarning
 from ..posterior import Posterior
 from ..transitions import Transitions
 from ..transitions._episodes import sampled_rows
+from ..transitions._leakage import leak
 from ._fitted import Fitted
 
 _RANGE_SLACK = 0.1
@@ -29,6 +30,7 @@ def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
 def diagnose(fit: Fitted, data: Transitions) -> None:
     settings, rows = fit.settings, sampled_rows(data)
     warn_of_unseen_actions(data, fit.q.supported)
+    warn_of_leak(fit, data)
     warn_if_unconverged(fit.history, settings["tol"])
     warn_of_cut_rollouts(fit.history)
     warn_of_few_subjects(data, has_few_subjects(data) & (settings["perturbation"] == "episode"))
@@ -46,6 +48,11 @@ def warn_of_unseen_actions(data: Transitions, supported: Flags) -> None:
         ):
             if unseen.any():
                 warn(f"Action {listed(actions[unseen])} is never seen in group {label!r}. {consequence}")
+
+
+def warn_of_leak(fit: Fitted, data: Transitions) -> None:
+    if message := leak(data, lambda rows: fit.q.allowed(data.states[rows], data.groups[rows])):
+        warn(message)
 
 
 def warn_of_few_subjects(data: Transitions, few: Flags) -> None:
@@ -75,13 +82,27 @@ def warn_of_cut_rollouts(history: pd.DataFrame) -> None:
         )
 
 
+def return_range(data: Transitions, gamma: float) -> tuple[float, float]:
+    """A return is some rewards that go on, and at most one that ends the episode.
+
+    It lies between the extremes of ending at once and of going on for as long as possible.
+    """
+    going_on, ending = data.rewards[~data.terminals], data.rewards[data.terminals]
+    if not len(going_on):
+        return ending.min(), ending.max()
+    lengths = np.unique(data.episodes, return_counts=True)[1]
+    # The longest episode is a limit if most reach it, as with a trial's stages; at γ = 1 there is no other.
+    if len(ending) == len(lengths) and (gamma == 1 or np.median(lengths) == lengths.max()):
+        *before, last = gamma ** np.arange(lengths.max(), dtype=float)
+        steps, at_last = sum(before), last * np.array([ending.min(), ending.max()])
+    else:
+        steps, at_last = math.inf if gamma == 1 else 1 / (1 - gamma), np.zeros(2)
+    low, high = bellman.return_bounds(going_on.min(), going_on.max(), steps, False) + at_last
+    return ending.min(initial=low), ending.max(initial=high)
+
+
 def warn_if_out_of_range(q: Posterior, data: Transitions, gamma: float) -> None:
-    steps = math.inf if gamma == 1 else 1 / (1 - gamma)
-    if gamma == 1 and data.terminals.sum() == data.starts.sum():
-        steps = np.bincount(data.episodes).max()
-    low, high = bellman.return_bounds(
-        data.rewards.min(), data.rewards.max(), steps, bool(data.terminals.any())
-    )
+    low, high = return_range(data, gamma)
     span = high - low if 0 < high - low < math.inf else np.abs(data.rewards).max()
     slack, mean = _RANGE_SLACK * span + 1e-12, q.mean[q.allowed]
     if not low - slack <= mean.min() <= mean.max() <= high + slack:

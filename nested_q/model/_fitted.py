@@ -15,6 +15,7 @@ from .._fqi.qfunction import QFunction, chunks
 from .._tables.labels import codes, label_array, position_of
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes
+from .._utils.estimands import estimand
 from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
@@ -95,5 +96,6 @@ class Fitted:
         chosen = codes(pd.Series(recommended), self.schema.actions)
         for code, action in enumerate(self.schema.actions):
             table[f"share {action}"] = [np.mean(chosen[groups == group] == code) for group in present]
-        table.attrs["interval"] = interval.description
+        policy = "the pessimistic policy" if self.settings["pessimism"] else "the optimal policy"
+        table.attrs = estimand(policy, self.settings["gamma"]) | {"interval": interval.description}
         return table

@@ -18,7 +18,7 @@ from ..errors import DataError
 from ..model import NFQI
 from ..transitions import Transitions
 from ..transitions._episodes import steps_of
-from ..transitions._transitions import splitter, take
+from ..transitions._transitions import take
 from ._log import Log
 from ._policies import as_table, in_order, query
 
@@ -122,16 +122,16 @@ def _mixture(likelihoods: Array) -> Array:
 
 
 def estimate(log: Log, seed: int) -> Array:
-    """(row, action) probabilities, each from classifiers that did not see the row's subject.
+    """(row, action) probabilities, each from classifiers that did not see the row's subject; else NaN.
 
     References:
         van der Laan, Polley and Hubbard (2007), Super learner, Stat. Appl. Genet. Mol. Biol. 6(1).
     """
     held_out = np.empty((3, *log.policy.shape))
-    for test in splitter(log.data).cross_fitting_folds(seed):
-        held_out[:, test] = _candidates(log[~test], log[test], seed)
-    probabilities, likelihoods = np.empty_like(log.policy), log.taken(held_out)
-    for group in np.unique(log.data.groups):
+    for train, test in log.folds(seed):
+        held_out[:, test] = _candidates(log[train], log[test], seed)
+    probabilities, likelihoods = np.full(log.policy.shape, np.nan), log.taken(held_out)
+    for group in np.unique(log.data.groups[~log.is_alone]):
         own = log.data.groups == group
         probabilities[own] = np.tensordot(_mixture(likelihoods[:, own]), held_out[:, own], 1)
     return probabilities

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .._fqi.resources import resolve_device
+from .._utils.estimands import estimand
 from ..approximators._checks import check_gamma, check_level, require_choice, require_share
 from ..approximators.base import Approximator
 from ..model._estimator import fitted
@@ -70,22 +71,24 @@ def evaluate(
     if gamma is None:
         gamma = fitted(function.model).settings["gamma"] if isinstance(function, Policy) else _GAMMA
     _check_settings(gamma, level, potential, potential_share)
-    fqe_settings = _fqe.Settings.checked(approximator, draws, device)
+    fqe_settings, fqe_device = _fqe.Settings.checked(approximator, draws), resolve_device(device)
     steps = choose_horizon(data, horizon, extrapolate)
     log = query_log(function, within(data, steps), steps, float(gamma))
     names = _names(estimators, bool(log.is_open.any()))
     _warnings.of_training_episodes(function, data)
     if horizon is None:
         _warnings.of_short_horizon(data, steps)
+    _warnings.of_leak(log)
 
     logging = _behavior.read(behavior, data, log, seed)
+    _warnings.of_wrong_propensities(log, logging)
     probabilities = logging.probabilities
     if probabilities is None and "mrdr" in names:
         # Only its variance depends on the other actions' propensities, so estimates of them will do.
         probabilities = _behavior.estimate(log, seed)
     fqe = None
     if with_fqe := [name for name in names if name in (*WITH_FQE, "magic")]:
-        fqe = _fqe.cross_fit(log, fqe_settings, seed)
+        fqe = _fqe.cross_fit(log, fqe_settings, fqe_device, seed)
         _warnings.of_unconverged_fit(fqe.converged)
 
     lines = []
@@ -100,13 +103,17 @@ def evaluate(
                 statistics["mrdr"] = group.mrdr(probabilities[rows])
             estimates = group.bootstrapped(statistics)
             if fqe is not None:
-                own = replace(fqe, q=fqe.q[:, rows], v=fqe.v[:, rows], counts=fqe.counts[:, rows[log.ends]])
-                estimates |= group.with_fqe(with_fqe, own)
+                estimates |= group.with_fqe(with_fqe, fqe.of(rows, rows[log.ends]))
             lines += [{"group": label, "estimator": n, **group.line(estimates[n], level)} for n in names]
+        undefined = [name for name in names if np.isnan(estimates[name].value)]
+        if log.is_alone[rows].any() or (fqe is not None and np.isnan(fqe.q[0, rows]).any()):
+            _warnings.of_too_few_subjects(label, undefined)
+            continue
         known = None if logging.probabilities is None else logging.probabilities[rows]
         _warnings.of_poor_overlap(label, group.log, group.episodes, known)
+        _warnings.of_undefined(label, undefined)
     table = pd.DataFrame(lines).assign(horizon=steps, gamma=float(gamma), behavior=logging.source)
-    _warnings.of_undefined(table)
+    table.attrs = estimand("the evaluated policy", gamma, steps)
     return table
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,17 +15,17 @@ from .._fqi.backups import PolicyBackup
 from .._fqi.loop import Loop, fitting_context
 from .._fqi.problem import build_problem
 from .._fqi.qfunction import QFunction, chunks
-from .._fqi.resources import resolve_device, stride
+from .._fqi.resources import stride
 from .._fqi.setup import encode
 from .._fqi.stopping import default_max_iter
 from .._tables.schema import StateColumn
-from .._utils.arrays import Array
+from .._utils.arrays import Array, Codes, Flags
 from ..approximators._checks import check_draws
 from ..approximators._resampling import bootstrap_weights
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 from ..transitions._checks import check_data
-from ..transitions._transitions import splitter
+from ..transitions._transitions import take
 from ._log import Log
 
 _TOLERANCE = 0.01
@@ -42,62 +43,82 @@ def _timed(log: Log) -> Transitions:
     )
 
 
+def _of_groups(data: Transitions, groups: Codes) -> Transitions:
+    """With codes for these groups alone."""
+    schema = replace(data.schema, groups=tuple(data.group_labels[group] for group in groups))
+    return replace(data, schema=schema, groups=np.searchsorted(groups, data.groups))
+
+
 @dataclass(frozen=True)
 class Fit:
     q: QFunction
     converged: bool
     counts: Array
     """(draw, episode) bootstrap multiplicities of the training episodes, which follow each draw's noise."""
+    groups: Codes
+    """Those that had rows to learn from. The others' predictions are NaN."""
 
-    def predict(self, log: Log) -> tuple[Array, Array]:
+    def _means(self, states: Array, groups: Codes, *policies: Array) -> Array:
+        """(policy, draw, state) means of Q under (state, action) probabilities."""
+        means = np.full((len(policies), self.q.n_draws, len(states)), np.nan)
+        known = np.flatnonzero(np.isin(groups, self.groups))
+        for rows in (known[chunk] for chunk in chunks(len(known))):
+            draws = self.q(states[rows], np.searchsorted(self.groups, groups[rows])).cpu().numpy()
+            for mean, policy in zip(means, policies, strict=True):
+                mean[:, rows] = np.einsum("dra,ra->dr", draws, policy[rows])
+        return means
+
+    def predict(self, log: Log) -> Array:
         """(draw, row) Q of the logged actions, and V of their states under the policy."""
         data = _timed(log)
-        q, v = np.empty((2, self.q.n_draws, len(data)))
-        for rows in chunks(len(data)):
-            draws = self.q(data.states[rows], data.groups[rows]).cpu().numpy()
-            q[:, rows] = np.take_along_axis(draws, data.actions[None, rows, None], 2)[:, :, 0]
-            v[:, rows] = np.einsum("dra,ra->dr", draws, log.policy[rows])
-        return q, v
+        return self._means(data.states, data.groups, np.eye(log.policy.shape[1])[data.actions], log.policy)
+
+    def next_values(self, log: Log, rows: Flags) -> Array:
+        """(draw, row) V of these rows' next states."""
+        return self._means(_timed(log).next_states[rows], log.data.groups[rows], log.next_policy[rows])[0]
 
 
 class Settings(NamedTuple):
     approximator: Approximator
     draws: int
-    device: torch.device
 
     @classmethod
-    def checked(cls, approximator: Approximator | None, draws: int | None, device: str) -> Settings:
+    def checked(cls, approximator: Approximator | None, draws: int | None) -> Settings:
         if not isinstance(approximator, Approximator | None):
             raise ValueError(f"FQE needs an instance such as GaussianProcess(), not {approximator!r}.")
         approximator = approximator or approximators.GaussianProcess()
         draws = approximator.default_draws if draws is None else draws
         check_draws(draws)
-        return cls(approximator, draws, resolve_device(device))
+        return cls(approximator, draws)
 
 
 @fitting_context()
-def fit(log: Log, settings: Settings, rng: np.random.Generator) -> Fit:
+def fit(log: Log, settings: Settings, device: torch.device, rng: np.random.Generator) -> Fit:
     """The policy may take an action that no row did. Its Q is then the prior's, not ruled out.
 
     References:
         Le, Voloshin and Yue (2019), Batch policy learning under constraints, ICML.
     """
-    data, (approximator, draws, device) = _timed(log), settings
-    check_data(data, gamma=0)
+    groups, (approximator, draws) = np.unique(log.data.groups[log.data.usable]), settings
+    if not len(groups):
+        check_data(log.data, gamma=0)
+    is_fitted = np.isin(log.data.groups, groups)
+    data = _of_groups(take(_timed(log), is_fitted), groups)
     horizon = min(log.horizon, 1 / (1 - log.gamma)) if log.gamma < 1 else log.horizon
     setup = encode(
         data, approximator, rng, gamma=log.gamma, horizon=horizon, draws=draws, tol=_TOLERANCE, device=device
     )
     (phase,), zero, fitted = setup.phases, setup.zero, clone(approximator)
     problem = build_problem(setup, setup.logged_rows(), phase, zero)
-    policy = log.next_policy[data.usable][problem.next_states.source]
+    policy = log.next_policy[log.data.usable][problem.next_states.source]
     backup = PolicyBackup(zero.tensor(policy).to(setup.precision))
     loop = Loop(fitted, problem, backup, rng, tol=_TOLERANCE, max_iter=default_max_iter(horizon))
     while not loop.is_done:
         *_, last = loop.advance(stride(device))
     noise = setup.perturbation.noise[:, setup.perturbation.clusters[data.starts]]
-    counts = bootstrap_weights(noise.astype(float))
-    return Fit(replace(zero, phases=[(phase, fitted)]), last.converged, counts)
+    counts = np.ones((draws, len(log.subjects)))
+    counts[:, is_fitted[log.ends]] = bootstrap_weights(noise.astype(float))
+    return Fit(replace(zero, phases=[(phase, fitted)]), last.converged, counts, groups)
 
 
 @dataclass(frozen=True)
@@ -106,19 +127,35 @@ class CrossFit:
 
     q: Array
     v: Array
-    """Both (draw, row)."""
+    """Both (draw, row); NaN where the other half has nothing of the row's group."""
+    tails: Array
+    """(draw, episode) the discounted value that follows the last reward: 0 unless the episode is open."""
     counts: Array
     converged: bool
 
+    def of(self, rows: Flags, episodes: Flags) -> CrossFit:
+        by_episode = self.tails[:, episodes], self.counts[:, episodes]
+        return CrossFit(self.q[:, rows], self.v[:, rows], *by_episode, self.converged)
 
-def cross_fit(log: Log, settings: Settings, seed: int) -> CrossFit:
+
+def cross_fit(log: Log, settings: Settings, device: torch.device, seed: int) -> CrossFit:
     """Two halves share no row, so the mean of their draws has the spread of a fit to all."""
-    q, v = np.empty((2, settings.draws, len(log.data)))
-    counts, converged = np.empty((len(q), len(log.subjects))), True
-    for train, rng in zip(
-        splitter(log.data).folds(2, seed), np.random.default_rng(seed).spawn(2), strict=True
-    ):
-        half = fit(log[train], settings, rng)
-        q[:, ~train], v[:, ~train] = half.predict(log[~train])
+    q, v = np.full((2, settings.draws, len(log.data)), np.nan)
+    shape, converged = (settings.draws, len(log.subjects)), True
+    tails, counts, is_open = np.zeros(shape), np.ones(shape), log.ends & ~log.data.terminals
+    for (test, train), rng in zip(log.folds(seed, 2), np.random.default_rng(seed).spawn(2), strict=False):
+        half = fit(log[train], settings, device, deepcopy(rng))
+        q[:, test], v[:, test] = half.predict(log[test])
         counts[:, train[log.ends]], converged = half.counts, converged and half.converged
-    return CrossFit(q, v, counts, converged)
+        if (rows := test & is_open & log.data.usable).any():
+            tails[:, rows[log.ends]] = log.gamma * half.next_values(log[test], rows[test])
+        if (rows := test & ~log.data.usable).any():
+            # With no next state, the tail is Q less the expected reward, which the logged one replaces.
+            rewards, _ = fit(_myopic(log[train]), settings, device, rng).predict(log[test])
+            tails[:, rows[log.ends]] = q[:, rows] - rewards[:, rows[test]]
+    return CrossFit(q, v, tails, counts, converged)
+
+
+def _myopic(log: Log) -> Log:
+    """Its Q is the expected reward, learned from the same rows as the whole Q."""
+    return replace(log, data=replace(log.data, terminals=log.data.usable))

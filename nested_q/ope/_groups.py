@@ -60,23 +60,28 @@ class Group:
         logged, *own = _bootstrap.replicate(
             [self._logged, *statistics.values()], self.log.subjects, self._rng()
         )
-        # A bootstrap of one episode, or of none, would claim certainty.
-        is_blind = np.isfinite(self.episodes.log_weights[:, -1]).sum() < 2
+        followers = np.isfinite(self.episodes.log_weights[:, -1]).sum()
+        # Steps that no episode reaches would seem to earn 0, and a bootstrap of one would claim certainty.
         return {
-            name: Estimate(statistic.value, replicates * (math.nan if is_blind else 1), logged, "bootstrap")
+            name: Estimate(
+                statistic.value if followers else math.nan,
+                replicates * (1 if followers > 1 else math.nan),
+                logged,
+                "bootstrap",
+            )
             for (name, statistic), replicates in zip(statistics.items(), own, strict=True)
         }
 
     def with_fqe(self, names: Sequence[str], fqe: CrossFit) -> dict[str, Estimate]:
         """A replicate has its own draw of Q, so the interval keeps the model's doubt where weights fade."""
-        control = self.log.control(fqe.q.mean(0), fqe.v.mean(0))
+        control = self.log.control(fqe.q.mean(0), fqe.v.mean(0), fqe.tails.mean(0))
         estimators: dict[str, Callable[[Episodes, Control], Statistic]] = {
             name: WITH_FQE.get(name) or magic(self.episodes, control, self.log.subjects, self._rng())
             for name in names
         }
         replicates = np.empty((len(names), len(fqe.q)))
         for draw, counts in enumerate(fqe.counts):
-            drawn = self.log.control(fqe.q[draw], fqe.v[draw])
+            drawn = self.log.control(fqe.q[draw], fqe.v[draw], fqe.tails[draw])
             replicates[:, draw] = [f(self.episodes, drawn)(counts[None])[0] for f in estimators.values()]
         logged, method = self._logged(fqe.counts), "bootstrap with draws of Q"
         return {
@@ -93,19 +98,16 @@ class Group:
         statistic = _estimators.doubly_robust(
             self.episodes, log.control(log.taken(q), (q * log.policy).sum(1))
         )
-        is_averaged = np.any([test[log.ends] for _, test in splits], axis=0)
+        is_averaged = sum((test for _, test in splits), np.zeros(len(q)))[log.ends]
         return statistic._replace(terms=statistic.terms * is_averaged[:, None])
 
     def _training(self, rows: Rows) -> tuple[Log, Episodes]:
         log = self.log[rows]
         return log, log.episodes(self.propensities[rows])
 
-    def _folds(self) -> list[tuple[Rows, Rows]]:
-        return [(~test, test) for test in splitter(self.log.data).cross_fitting_folds(self.seed)]
-
     def scope(self, potential: Callable[..., Model], split: float | None) -> Statistic:
-        if split is None:
-            splits = self._folds()
+        if split is None or self.log.is_alone.all():
+            splits = self.log.folds(self.seed)
         else:
             test = splitter(self.log.data).held_out(1 - split, self.seed)
             splits = [(~test, test)]
@@ -113,7 +115,8 @@ class Group:
 
     def mrdr(self, behavior: Array) -> Statistic:
         return self._cross_fitted(
-            lambda rows: _controls.mrdr_q(*self._training(rows), behavior[rows], self._rng()), self._folds()
+            lambda rows: _controls.mrdr_q(*self._training(rows), behavior[rows], self._rng()),
+            self.log.folds(self.seed),
         )
 
     def line(self, estimate: Estimate, level: float) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..approximators._checks import require_counts
 from ..errors import DataError
 from ..transitions import Transitions
 from ..transitions._episodes import steps_of
-from ..transitions._transitions import take
+from ..transitions._transitions import splitter, take
 from ._estimators import Control, Episodes, Statistic, logged_value
 
 
@@ -74,6 +74,22 @@ class Log:
         """For each episode."""
         return self.data.subjects[self.ends]
 
+    @cached_property
+    def is_alone(self) -> Flags:
+        """For each row, whether its group has just one subject, and so cannot be cross-fitted."""
+        pairs = np.unique(np.c_[self.data.groups[self.ends], self.subjects], axis=0)
+        return np.bincount(pairs[:, 0])[self.data.groups] < 2
+
+    def folds(self, seed: int, n_folds: int | None = None) -> list[tuple[Flags, Flags]]:
+        """Training and test rows, by default in as many folds as suit. Rows that are alone are in neither."""
+        if not (others := ~self.is_alone).any():
+            return []
+        among = splitter(take(self.data, others))
+        parts = among.cross_fitting_folds(seed) if n_folds is None else among.folds(n_folds, seed)
+        tests = np.zeros((len(parts), len(others)), bool)
+        tests[:, others] = parts
+        return [(others & ~test, test) for test in tests]
+
     def time_left(self, ahead: int = 0) -> Array:
         """The discounted number of steps that remain, as a share of the whole: Q is roughly in proportion."""
         sums = np.r_[0, np.cumsum(self.gamma ** np.arange(self.horizon, dtype=float))]
@@ -100,8 +116,9 @@ class Log:
         unweighted = Episodes(rewards, np.zeros_like(rewards), self.gamma)
         return logged_value(unweighted, self.cells[1][self.ends] + 1, self.is_open)
 
-    def control(self, q: Array, v: Array) -> Control:
-        """From a model's Q of each row and V of its state. An open episode ends on the model's word."""
-        residuals = self.data.rewards + self.gamma * np.where(self.ends, 0, np.roll(v, -1)) - q
-        residuals[self.ends & ~self.data.terminals] = 0
-        return Control(v[self.data.starts], self.padded(residuals))
+    def control(self, q: Array, v: Array, tails: Array | float = 0.0) -> Control:
+        """From a model's Q of each row, V of its state, and `tails`, for each episode: what the model
+        expects after its last reward, discounted to that step."""
+        to_come = self.gamma * np.roll(v, -1)
+        to_come[self.ends] = tails
+        return Control(v[self.data.starts], self.padded(self.data.rewards + to_come - q))

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from .._tables.columns import listed
+from .._tables.labels import find
 from .._utils.arrays import Array
 from ..errors import EvaluationWarning, OverlapWarning
 from ..model._estimator import fitted
 from ..transitions import Transitions
 from ..transitions._episodes import steps_of
-from ..transitions._fingerprints import fingerprints, shared_episodes
+from ..transitions._fingerprints import shared_episodes
+from ..transitions._leakage import leak
+from ._behavior import Behavior
+from ._calibration import miscalibration
 from ._estimators import Episodes
 from ._log import Log
 from ._policies import Policy
@@ -33,13 +37,25 @@ def warn(message: str, kind: type[EvaluationWarning] = EvaluationWarning) -> Non
 
 def of_training_episodes(policy: Any, data: Transitions) -> None:
     if isinstance(policy, Policy):
-        states = fitted(policy.model).schema.parse(data.schema.decode(data.states, data.index))
-        if shared := shared_episodes(fitted(policy.model).trained_on, fingerprints(states, data)):
+        fit = fitted(policy.model)
+        states = fit.schema.parse(data.schema.decode(data.states, data.index))
+        codes = np.array([find(label, fit.schema.actions) or 0 for label in data.action_labels])
+        if shared := shared_episodes(fit.trained_on, states, replace(data, actions=codes[data.actions])):
             warn(
                 f"The policy was fitted on at least {shared} of these {data.starts.sum()} episodes, so its "
                 "value is overstated. Fit on one part of data.split() and evaluate on the other "
                 "(--held-out on the command line), or use compare."
             )
+
+
+def of_leak(log: Log) -> None:
+    if message := leak(log.data, lambda rows: log.policy[rows]):
+        warn(message, OverlapWarning)
+
+
+def of_wrong_propensities(log: Log, behavior: Behavior) -> None:
+    if behavior.source != "estimated" and (message := miscalibration(log.data, behavior)):
+        warn(message)
 
 
 def of_short_horizon(data: Transitions, horizon: int) -> None:
@@ -79,10 +95,18 @@ def of_poor_overlap(label: Any, log: Log, episodes: Episodes, behavior: Array | 
         )
 
 
-def of_undefined(table: pd.DataFrame) -> None:
-    for label, lines in table[table["value"].isna()].groupby("group", sort=False):
+def of_too_few_subjects(label: Any, undefined: list[str]) -> None:
+    lost = f"{listed(undefined)}: undefined, and reported as NaN" if undefined else "It has no intervals"
+    warn(
+        f"Group {label!r} has too few episodes or subjects to fit on some and evaluate on others. {lost}. "
+        "Merge it with another group, or leave it out."
+    )
+
+
+def of_undefined(label: Any, undefined: list[str]) -> None:
+    if undefined:
         warn(
-            f"{listed(lines['estimator'])} in group {label!r}: undefined, and reported as NaN. By some step "
+            f"{listed(undefined)} in group {label!r}: undefined, and reported as NaN. By some step "
             "no episode has followed the policy, or a weight is too large to hold. Shorten the horizon.",
             OverlapWarning,
         )

@@ -1,35 +1,109 @@
-"""Short hashes of episodes, by which a model recognizes those that it was fitted on."""
+"""Short hashes of episodes, by which a model recognizes those that it was fitted on.
+
+Each episode is hashed in several views: exactly, and in coarser ways that outlast a table's usual edits,
+such as rounding, other units, other rewards or a shorter follow-up. Model files hold the hashes, so a view
+must never change, and new ones go last. Files of format 1 hold the exact view alone, as a vector.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from hashlib import blake2b
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.stats import binom
 
-from .._utils.arrays import Array
+from .._utils.arrays import Array, Codes
 from ._transitions import Transitions
 
 Fingerprints = NDArray[np.uint64]
+"""(view, episode)"""
+
+_MOST_EPISODES = 10_000
+"""That a model remembers, evenly spaced: a megabyte."""
+_LENGTHS = (2, 4, 8, 16)
+"""Short stretches outlast more edits, and long ones tell more episodes apart."""
+_OVERLAPS = (1, 1, *(1 for _ in _LENGTHS), *_LENGTHS)
+"""For each coarse view, how many of its hashes share a row, and so can match together by one chance."""
+_FALSE_ALARM = 1e-4
+"""Of each coarse view. It takes 14 shared episodes to pass it, where both tables are of one size."""
 
 
 def fingerprints(states: Array, data: Transitions) -> Fingerprints:
-    """Sorted. `states` are those of `data`, in the model's codes."""
+    """`states` are those of `data`, in the model's codes."""
+    every = math.ceil(data.starts.sum() / _MOST_EPISODES)
+    return np.stack(list(_views(states, data, slice(None, None, every))))
+
+
+def shared_episodes(trained: Fingerprints, states: Array, data: Transitions) -> int:
+    """How many of these episodes were trained on, at the least; 0 if chance explains the matches."""
+    (exact, *coarse), views = np.atleast_2d(trained), _views(states, data, slice(None))
+    found = _exact_matches(exact, next(views))
+    return max([found, *map(_coarse_matches, coarse, views, _OVERLAPS)])
+
+
+def _views(states: Array, data: Transitions, kept: slice) -> Iterator[NDArray[np.uint64]]:
+    """In each view, the hashes of the kept episodes."""
+    starts = np.flatnonzero(data.starts)
+    first, ends, places = starts[kept], np.r_[starts[1:], len(data)][kept], np.arange(len(starts))[kept]
     # Single precision, so that a table is still recognized after a trip through text.
-    values = np.ascontiguousarray(np.c_[states, data.rewards] + 0.0, dtype="<f4")
-    bounds = np.r_[np.flatnonzero(data.starts), len(data)].tolist()
-    digests = (blake2b(values[a:b].data, digest_size=8).digest() for a, b in pairwise(bounds))
-    return np.sort(np.frombuffer(b"".join(digests), dtype="<u8"))
+    yield _hashes(np.ascontiguousarray(np.c_[states, data.rewards] + 0.0, dtype="<f4"), first, ends)
+    # The first decision, roughly.
+    for values, digits in ((states[first], 3), (np.c_[states[first], data.rewards[first]], 2)):
+        rows = np.arange(len(first))
+        yield _hashes(np.c_[_significant(values, digits), data.actions[first]].astype("<f4"), rows, rows + 1)
+    # The course of an episode's first steps.
+    course = _course(states, data.actions)
+    for length in _LENGTHS:
+        yield _hashes(course, first, np.minimum(first + length, ends), skipped=course.shape[1] - 1)
+    # Episodes of one step have no course, but the first decisions of neighbouring episodes do.
+    course = _course(states[starts], data.actions[starts])
+    for length in _LENGTHS:
+        yield _hashes(course, places, places + length, skipped=course.shape[1] - 1)
 
 
-def shared_episodes(trained: Fingerprints, evaluated: Fingerprints) -> int:
-    """How many of the evaluated episodes were trained on; 0 if chance explains the matches."""
-    if np.array_equal(trained, evaluated):
+def _significant(values: Array, digits: int) -> Array:
+    unit = 10 ** np.floor(np.log10(np.abs(values).clip(1e-30, 1e30)))
+    # The offset keeps a number that was rounded before from lying on an edge.
+    return np.floor(values / unit * 10 ** (digits - 1) + 0.5499) * unit / 10 ** (digits - 1) + 0.0
+
+
+def _course(states: Array, actions: Codes) -> NDArray[np.uint8]:
+    """For each row: which columns have risen since the row before, as bits, and then its action."""
+    has_risen = np.zeros(states.shape, bool)
+    has_risen[1:] = states[1:] > states[:-1]
+    return np.c_[np.packbits(has_risen, axis=1), actions.astype(np.uint8)]
+
+
+def _hashes(table: NDArray[Any], starts: Codes, ends: Codes, skipped: int = 0) -> NDArray[np.uint64]:
+    """Of each stretch of rows, without its first `skipped` bytes."""
+    content, width = table.tobytes(), table.shape[1] * table.itemsize
+    bounds = zip((starts * width + skipped).tolist(), (ends * width).tolist(), strict=True)
+    return np.frombuffer(b"".join(blake2b(content[a:b], digest_size=8).digest() for a, b in bounds), "<u8")
+
+
+def _exact_matches(trained: NDArray[np.uint64], evaluated: NDArray[np.uint64]) -> int:
+    if np.array_equal(np.sort(trained), np.sort(evaluated)):
         return len(trained)
     distinct, counts = np.unique(trained, return_counts=True)
     matches = int(np.isin(evaluated, distinct[counts == 1]).sum())
     # With few possible states, new episodes repeat old ones: Good and Turing's estimate of how often.
     by_chance = len(evaluated) * 2 * np.sum(counts == 2) / max(1, len(trained))
     return matches if matches > 2 * by_chance + 4 * math.sqrt(by_chance) else 0
+
+
+def _coarse_matches(trained: NDArray[np.uint64], evaluated: NDArray[np.uint64], overlap: int) -> int:
+    """A binomial test on the hashes that occur just twice.
+
+    If the tables are separate samples, such a pair falls across them no more often than any two episodes do.
+    """
+    n, m = len(trained), len(evaluated)
+    _, place, counts = np.unique(np.r_[trained, evaluated], return_inverse=True, return_counts=True)
+    in_trained = np.bincount(place[:n], minlength=len(counts))[counts == 2]
+    pairs, across, chance = len(in_trained), np.sum(in_trained == 1), n * m / math.comb(n + m, 2)
+    if binom.sf(across // overlap - 1, pairs // overlap, chance) > _FALSE_ALARM:
+        return 0
+    return int(across - (pairs - across) * chance / (1 - chance))

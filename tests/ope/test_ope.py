@@ -120,8 +120,8 @@ def test_no_model_has_seen_the_episode_that_it_is_used_on(monkeypatch):
     monkeypatch.setattr(Scaler, "__call__", applying)
     rows = {"actions": rng.integers(3, size=80), "rewards": rng.normal(size=80), "episodes": episodes}
     evaluate(nq.Transitions.from_arrays(states=episodes, next_states=episodes, **rows), evenly, **LINEAR)
-    # Five folds each for the propensities, MRDR and SCOPE, and two for FQE.
-    assert len(used) == len(learned) == 17
+    # Five folds each for the propensities, MRDR and SCOPE, and two for FQE. The leak check has the last.
+    assert len(used) == len(learned) - 1 == 17
 
 
 def test_estimated_propensities_approach_a_logging_policy_with_a_threshold():
@@ -190,10 +190,11 @@ def test_truncated_episodes_set_the_horizon_or_are_filled_in(data):
 def test_a_policy_that_no_episode_follows_is_undefined():
     data = ex.transitions([((0, 1, 2), (0, 1)), ((1, 2), (1,)), ((0, 0, 2), (0, 1))])
     with pytest.warns(nq.OverlapWarning) as caught:
-        table = evaluate(data, always(0), BEHAVIOR, estimators=WEIGHTED)
-    assert "'wis', 'pdwis' in group 'all': undefined" in str(caught[-1].message)
-    assert_allclose(table["value"], [0, 4 / 3, np.nan, np.nan])
-    assert table[["lower", "upper"]].isna().all(axis=None)
+        table = evaluate(data, always(0), BEHAVIOR, estimators=[*WEIGHTED, "mrdr", "scope"])
+    assert "'is', 'pdis', 'wis', 'pdwis', 'mrdr', 'scope' in group 'all': undefined" in str(
+        caught[-1].message
+    )
+    assert table[["value", "lower", "upper", "difference"]].isna().all(axis=None)
     assert set(table["ess"]) == {0}
 
 

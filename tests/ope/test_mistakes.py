@@ -1,0 +1,108 @@
+"""Wrong propensities, lost rewards, lone episodes and frames of other libraries."""
+
+import numpy as np
+import ope_examples as ex
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from support import trial, trial_table
+
+import nested_q as nq
+from nested_q.approximators import HierarchicalLinear
+from nested_q.ope import evaluate
+
+LINEAR = {"approximator": HierarchicalLinear(), "draws": 8}
+allow_poor_overlap = pytest.mark.filterwarnings("ignore::nested_q.OverlapWarning")
+
+
+def evenly(n_actions):
+    return lambda states, groups: np.full((len(states), n_actions), 1 / n_actions)
+
+
+def decisions(intercepts, slopes, n=1500, seed=0):
+    """One for each episode, by a multinomial logit. With its (row, action) probabilities."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=n)
+    odds = np.exp(np.add(intercepts, np.outer(x, slopes)))
+    chances = odds / odds.sum(1, keepdims=True)
+    actions = (rng.random((n, 1)) > chances.cumsum(1)).sum(1)
+    data = nq.Transitions.from_arrays(
+        states=x, next_states=x, actions=actions, rewards=x * actions, terminals=np.ones(n, bool)
+    )
+    return data, chances
+
+
+LOGITS = {
+    "confounded": ([0, -0.8], [0, 1.2]),
+    "balanced": ([0, 0], [0, 1]),
+    "steep": ([0, 0], [0, 5]),
+    "30 to 70": ([0, 0.85], [0, 0]),
+    "rare": ([0, -3], [0, 0.5]),
+    "three doses": ([0, 0, -1], [0, 1, 2]),
+}
+
+
+@allow_poor_overlap
+@pytest.mark.parametrize("name", LOGITS)
+def test_the_probability_of_one_action_is_told_from_that_of_the_logged_one(name):
+    data, chances = decisions(*LOGITS[name])
+    options = {"policy": evenly(chances.shape[1]), "estimators": "wis"}
+    named = "probability of action {} in every row" if chances.shape[1] == 2 else r"P\(treated\)"
+    for action in (0, 1):
+        with pytest.warns(nq.EvaluationWarning, match=named.format(action)):
+            evaluate(data, behavior=chances[:, action], **options)
+    with pytest.warns(nq.EvaluationWarning, match="each column is that of its action"):
+        evaluate(data, behavior=chances[:, ::-1], **options)
+
+
+@allow_poor_overlap
+@pytest.mark.parametrize("name", LOGITS)
+@pytest.mark.parametrize("n", [40, 3000])
+def test_true_propensities_give_no_warning(name, n, recwarn):
+    data, chances = decisions(*LOGITS[name], n=n, seed=1)
+    for behavior in (chances, chances[np.arange(n), data.actions].round(2).clip(0.01)):
+        evaluate(data, evenly(chances.shape[1]), behavior, estimators="wis")
+    assert not [warning for warning in recwarn if "propensities" in str(warning.message)]
+
+
+@pytest.mark.parametrize("has_next_state", [True, False])
+def test_the_last_reward_of_a_truncated_episode_counts(has_next_state):
+    """Every step pays 1, but the only step of half the episodes pays 5; the state cannot tell which."""
+    rng, lengths = np.random.default_rng(0), np.tile([1, 2], 100)
+    episodes = np.repeat(np.arange(200), lengths)
+    is_cut, states = lengths[episodes] == 1, rng.normal(size=300)
+    data = nq.Transitions.from_arrays(
+        states=states,
+        next_states=np.where(is_cut & (not has_next_state), np.nan, np.roll(states, -1)),
+        actions=rng.integers(2, size=300),
+        rewards=np.where(is_cut, 5.0, 1.0),
+        episodes=episodes,
+    )
+    options = {"gamma": 1, "extrapolate": True, "estimators": ["dr", "wdr"], **LINEAR}
+    table = evaluate(data, evenly(2), evenly(2), **options)
+    assert_allclose(table["value"], (5 + 1) / 2 + 1, atol=0.1)
+    assert_allclose(table["difference"], 0, atol=0.1)
+
+
+def test_a_model_that_knows_nothing_leaves_the_logged_rewards():
+    log, episodes, _ = ex.weighted([((0, 1, 2), (1, 1)), ((1, 0), (0,))])
+    assert_allclose(log.control(np.zeros(3), np.zeros(3)).residuals, episodes.rewards)
+
+
+@allow_poor_overlap
+@pytest.mark.parametrize(("lone", "behavior"), [("renal", None), ("typical", evenly(3))])
+def test_a_group_of_one_episode_leaves_the_others_values_as_they_are(lone, behavior):
+    frame = trial_table(40)
+    others, one = frame[frame["kidney"] != lone], frame[frame["patient"] == "p" + "01"[lone == "typical"]]
+    options = {"policy": evenly(3), "behavior": behavior, "horizon": 1, **LINEAR}
+    with pytest.warns(nq.EvaluationWarning, match=f"Group '{lone}' has too few episodes"):
+        table = evaluate(trial(pd.concat([others, one])), **options).set_index("group")
+    expected = evaluate(trial(others, background=None), **options)
+    assert_allclose(table.drop(lone)["value"], expected["value"], atol=1e-4)
+    assert table.loc[lone, "value"].notna().sum() == (4 if behavior else 0)
+    assert table.loc[lone, "lower"].isna().all()
+
+
+def test_the_table_says_what_its_values_are_of():
+    table = evaluate(ex.sample(200), evenly(2), ex.lookup(ex.BEHAVIOR), 0.8, 2, "wis")
+    assert table.attrs["value"].endswith("evaluated policy over a horizon of 2 steps, gamma 0.8")
