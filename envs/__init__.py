@@ -4,6 +4,7 @@ import gymnasium
 
 from . import cartpole
 from .cartpole import NestedCartPole
+from .clusters import NestedClusters
 from .dosing import NestedDosing
 from .electrolyte import NestedElectrolyte
 from .glioma import NestedGlioma
@@ -12,6 +13,8 @@ from .hiv import NestedHIV
 from .potassium import PotassiumReward
 from .rollouts import collect, score
 from .sparse import SparseReward, SparseVectorReward
+from .two_doses import NestedTwoDoses
+from .ward import NestedWard
 
 gymnasium.register(
     "nested_q/NestedDosing-v0", "nested_q.envs:NestedDosing", max_episode_steps=NestedDosing.STEPS
@@ -22,7 +25,15 @@ gymnasium.register(
     vector_entry_point="nested_q.envs.cartpole:NestedCartPoleVector",
     max_episode_steps=cartpole.STEPS,
 )
-for _env in (NestedElectrolyte, NestedGlioma, NestedGridworld, NestedHIV):
+for _env in (
+    NestedClusters,
+    NestedElectrolyte,
+    NestedGlioma,
+    NestedGridworld,
+    NestedHIV,
+    NestedTwoDoses,
+    NestedWard,
+):
     gymnasium.register(
         f"nested_q/{_env.__name__}-v0",
         f"{_env.__module__}:{_env.__name__}",
@@ -32,11 +43,14 @@ for _env in (NestedElectrolyte, NestedGlioma, NestedGridworld, NestedHIV):
 
 __all__ = [
     "NestedCartPole",
+    "NestedClusters",
     "NestedDosing",
     "NestedElectrolyte",
     "NestedGlioma",
     "NestedGridworld",
     "NestedHIV",
+    "NestedTwoDoses",
+    "NestedWard",
     "PotassiumReward",
     "SparseReward",
     "SparseVectorReward",

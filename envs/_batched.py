@@ -22,6 +22,9 @@ class BatchedEnv(gymnasium.Env[Any, Any], ABC):
     STEPS: ClassVar[int]
     """Where the registered environment truncates an episode."""
 
+    def __init__(self, render_mode: None = None) -> None:
+        require_no_rendering(render_mode)
+
     @abstractmethod
     def _start(self, n: int, rng: np.random.Generator) -> NDArray[Any]: ...
 
@@ -108,6 +111,11 @@ def runge_kutta(
             y + h / 6 * (a + d + 2 * (b + c)) for y, a, b, c, d in zip(values, k1, k2, k3, k4, strict=True)
         ]
     return np.column_stack(values)
+
+
+def require_no_rendering(render_mode: str | None) -> None:
+    if render_mode is not None:
+        raise ValueError(f"This environment draws nothing, so render_mode must be None, not {render_mode!r}.")
 
 
 def require_share(**settings: float) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from ._batched import require_no_rendering, require_share
+
 Array = NDArray[np.float64]
 
 _DOSES = np.array([0.0, 0.25, 0.6])
@@ -31,9 +33,9 @@ class NestedDosing(gymnasium.Env[Array, int]):
     """The length at which logged episodes are cut off."""
     LOGGING_POLICY = (0.6, 0.25, 0.15)
 
-    def __init__(self, difference: float = 0.0) -> None:
-        if not 0 <= difference <= 1:
-            raise ValueError(f"difference must lie between 0 and 1, not {difference!r}.")
+    def __init__(self, difference: float = 0.0, *, render_mode: None = None) -> None:
+        require_no_rendering(render_mode)
+        require_share(difference=difference)
         self.difference = difference
         self.observation_space = gymnasium.spaces.Box(_GRID[0], _GRID[-1], (1,), np.float64)
         self.action_space = gymnasium.spaces.Discrete(len(_DOSES))  # type: ignore[assignment]

@@ -33,7 +33,10 @@ class NestedElectrolyte(BatchedEnv):
     STATE = ("potassium", "creatinine", "magnesium", "loop_diuretics", "insulin", "age")
     ACTIONS = ("none", "low", "high")
 
-    def __init__(self, impairment: float = 0.0, reward: PotassiumReward | None = None) -> None:
+    def __init__(
+        self, impairment: float = 0.0, reward: PotassiumReward | None = None, *, render_mode: None = None
+    ) -> None:
+        super().__init__(render_mode)
         require_share(impairment=impairment)
         self.impairment, self.reward = impairment, reward or PotassiumReward()
         self.observation_space, self.action_space = Box(_LOW, _HIGH, dtype=np.float64), Discrete(3)

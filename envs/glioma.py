@@ -41,7 +41,8 @@ class NestedGlioma(BatchedEnv):
 
     STEPS = 40
 
-    def __init__(self, resistance: float = 0.0) -> None:
+    def __init__(self, resistance: float = 0.0, *, render_mode: None = None) -> None:
+        super().__init__(render_mode)
         require_share(resistance=resistance)
         self.resistance = resistance
         self.observation_space, self.action_space = Box(0, 200, (4,), np.float64), Discrete(2)

@@ -31,7 +31,8 @@ class NestedGridworld(BatchedEnv):
 
     STEPS = 40
 
-    def __init__(self, wind: float = 0.0, *, dense: bool = False) -> None:
+    def __init__(self, wind: float = 0.0, *, dense: bool = False, render_mode: None = None) -> None:
+        super().__init__(render_mode)
         require_share(wind=wind)
         self.wind, self.dense = wind, dense
         self.observation_space, self.action_space = Discrete(_CELLS), Discrete(len(_MOVES))

@@ -44,7 +44,8 @@ class NestedHIV(BatchedEnv):
 
     STEPS = 40
 
-    def __init__(self, resistance: float = 0.0) -> None:
+    def __init__(self, resistance: float = 0.0, *, render_mode: None = None) -> None:
+        super().__init__(render_mode)
         require_share(resistance=resistance)
         self.resistance = resistance
         self.observation_space, self.action_space = Box(-300, 10, (6,), np.float64), Discrete(4)

@@ -37,3 +37,15 @@ def test_optimal_q_is_the_return_of_its_own_greedy_policy(difference):
             level, reward = env.advance(level, action, rng)
             total, action = total + 0.9**step * reward, policy[np.searchsorted(grid, level)]
         assert total.mean() == pytest.approx(env.optimal_q([3.5])[0, first_action], abs=0.05)
+
+
+@pytest.mark.parametrize("name", [name for name in gymnasium.registry if name.startswith("nested_q/")])
+def test_every_environment_takes_a_render_mode_of_none(name):
+    for env in (gymnasium.make(name, render_mode=None), gymnasium.make_vec(name, 2, render_mode=None)):
+        assert env.render_mode is None
+        assert env.reset(seed=0)[0] in env.observation_space
+
+
+def test_one_that_draws_nothing_refuses_another_mode():
+    with pytest.raises(ValueError, match="draws nothing"):
+        NestedDosing(render_mode="human")
