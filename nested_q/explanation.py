@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ._fqi.qfunction import chunks
 from ._tables.labels import label_array, position_of
 from ._utils.arrays import Array, Codes
 from ._utils.extras import optional
@@ -20,6 +19,7 @@ from .approximators._checks import require_choice, require_counts
 from .errors import DataError
 from .model import NFQI
 from .model._estimator import fitted
+from .model._fitted import States
 from .transitions import Transitions
 
 PARTS = ("Q", "shared", "group")
@@ -98,22 +98,18 @@ def _explain_group(
     model: NFQI, states: Array, reference: Array, group: int, seed: int
 ) -> tuple[Array, Array]:
     """(state, column, 2, action) values and (state, 2, action) bases: the background's, then the group's."""
-    shap, pool = optional("shap", "shap"), np.r_[reference, states]
+    shap, fit, pool = optional("shap", "shap"), fitted(model), np.r_[reference, states]
     # shap takes values within 1e-8 for equal, whatever their unit, so it is given their row numbers.
     numbers = np.repeat(np.arange(len(pool), dtype=float)[:, None], pool.shape[1], axis=1)
 
+    def mean_at(states: States) -> Array:
+        return np.concatenate([q.mean for _, q in fit.posterior_chunks(states)])
+
     def mean_q(rows: Array) -> Array:
         mixed, repeats = np.unique(np.take_along_axis(pool, rows.astype(int), 0), axis=0, return_inverse=True)
-        by_group = {
-            code: np.concatenate(
-                [
-                    fitted(model).draws(mixed[chunk], np.full(len(mixed[chunk]), code)).mean(0).cpu().numpy()
-                    for chunk in chunks(len(mixed))
-                ]
-            )
-            for code in {0, group}
-        }
-        return np.c_[by_group[0], by_group[group]][repeats]
+        own = States(mixed, np.full(len(mixed), group), pd.RangeIndex(len(mixed)))
+        total = mean_at(own)
+        return np.c_[mean_at(fit.in_background(own)) if group else total, total][repeats]
 
     masker, n_columns = shap.maskers.Independent(numbers[: len(reference)], len(reference)), pool.shape[1]
     with _numpy_state_restored():

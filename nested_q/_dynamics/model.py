@@ -15,6 +15,7 @@ from .._fqi.qfunction import QFunction
 from .._fqi.rows import Rows
 from .._fqi.schemes import Phase
 from .._fqi.setup import Setup
+from .._tables.units import Units
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators._blocks import taken
 from ..approximators._resampling import tune_and_refit
@@ -70,7 +71,10 @@ class Forecast:
 
 
 class Dynamics:
-    """The model as one phase sees it: with that phase's groups, and without the later phases."""
+    """The model as one phase sees it: with that phase's groups, and without the later phases.
+
+    States come and go in their own groups' units. Changes and ranges are in the background's.
+    """
 
     def __init__(self, outputs: Sequence[_Output], number: int, phase: Phase, rows: Rows) -> None:
         self._functions = [replace(output.q, phases=output.q.phases[: number + 1]) for output in outputs]
@@ -79,6 +83,7 @@ class Dynamics:
         self._q = self._functions[0]
         self._fitted_as = np.array([phase.fitted_as.get(group, 0) for group in range(len(self._q.supported))])
         self.code = StateCode(self._q.scaler.columns)
+        self.units = self._q.units
         self._reward_levels = _reward_levels(rows)
 
         rows = rows[rows.order(phase)]
@@ -86,17 +91,19 @@ class Dynamics:
         self._termination = TerminationModel(
             expected.features, ~goes_on, rows.noise.T[rows.clusters].astype(float)
         )
-        residuals = _changes(self.code, rows) - expected.outputs[:, :-1]
+        residuals = _changes(self.code, self.units, rows) - expected.outputs[:, :-1]
         self._noise = Noise(expected.features[goes_on], residuals[goes_on] * self.code.is_number)
-        seen = np.concatenate([rows.states, rows.next_states])
+        seen = np.concatenate(
+            [self.units.to_background(s, rows.groups) for s in (rows.states, rows.next_states)]
+        )
         self._lowest, self._highest = seen.min(0), seen.max(0)
         self._slack = _NOISE_REACH * np.bincount(self.code.column, residuals[goes_on].std(0))
 
     def forecast(self, states: Array, actions: Codes, groups: Codes) -> Forecast:
-        inputs = self._q.inputs(states)
+        inputs = self._q.inputs(states, groups)
         by_action = torch.stack([mean(inputs, groups) for mean in self._means], dim=2).cpu().numpy()
         outputs = by_action[np.arange(len(states)), actions] + self._centres
-        coded = self.code(states)
+        coded = self.code(self.units.to_background(states, groups))
         in_group = self._fitted_as[groups][:, None] == np.arange(1, self._fitted_as.max() + 1)
         chosen = actions[:, None] == np.arange(by_action.shape[1])
         return Forecast(outputs, tree_features(coded, outputs[:, :-1], chosen, in_group))
@@ -109,9 +116,12 @@ class Dynamics:
     def is_uncertain(self, deviations: Array) -> Flags:
         return (deviations.std(0) > _MOST_UNCERTAINTY * self._spreads).any(1)
 
-    def is_outside(self, states: Array) -> Flags:
+    def is_outside(self, states: Array, groups: Codes) -> Flags:
         """Beyond the logged range, where not every class of model knows that it is uncertain."""
-        return ((states < self._lowest) | (states > self._highest)).any(1)
+        lowest, highest = (self.units.from_background(end, groups) for end in (self._lowest, self._highest))
+        # A change of units rounds, which must not put a logged extreme outside.
+        rounding = 1e-9 * (highest - lowest) * self.units.differ
+        return ((states < lowest - rounding) | (states > highest + rounding)).any(1)
 
     def endings(self, expected: Forecast) -> Array:
         """(row, tree) draws of the probability that the episode ends."""
@@ -122,17 +132,20 @@ class Dynamics:
         going_on, ending = self._reward_levels
         return expected.outputs[:, -1:] + going_on + ends * (ending - going_on)
 
-    def next_states(self, states: Array, expected: Forecast, uniform: Array) -> Array:
+    def next_states(self, states: Array, groups: Codes, expected: Forecast, uniform: Array) -> Array:
         """Given that the episode goes on. The (row, 1 + column) uniform numbers decide what is random."""
+        states = self.units.to_background(states, groups)
         coded = self.code(states) + expected.outputs[:, :-1] + self._noise(expected.features, uniform[:, 0])
         following = self.code.sample(coded, uniform[:, 1:])
         # Many columns are bounded, and noise alone must not carry a state out of the data.
         inside = following.clip(self._lowest, self._highest)
-        return np.where(np.abs(following - inside) <= self._slack, inside, following)
+        following = np.where(np.abs(following - inside) <= self._slack, inside, following)
+        return self.units.from_background(following, groups)
 
 
-def _changes(code: StateCode, rows: Rows) -> Array:
-    return code(rows.next_states) - code(rows.states)
+def _changes(code: StateCode, units: Units, rows: Rows) -> Array:
+    before, after = (code(units.to_background(s, rows.groups)) for s in (rows.states, rows.next_states))
+    return after - before
 
 
 def _reward_levels(rows: Rows) -> tuple[float, float]:
@@ -145,10 +158,11 @@ def _held_out_error(model: Dynamics, rows: Rows) -> pd.DataFrame:
     """Of one group's rows. The baseline is the error of their own mean."""
     expected = model.forecast(rows.states, rows.actions, rows.groups)
     ends, goes_on = model.endings(expected).mean(1, keepdims=True), rows.continues[:, 0] > 0
-    changes = _changes(model.code, rows)
+    slope = model.units.slope[rows.groups[:, None], model.code.column]
+    changes = _changes(model.code, model.units, rows) / slope
     changes[~goes_on] = np.nan
     observed = pd.DataFrame(np.c_[changes, rows.rewards, ~goes_on])
-    errors = observed - np.c_[expected.outputs[:, :-1], model.rewards(expected, ends), ends]
+    errors = observed - np.c_[expected.outputs[:, :-1] / slope, model.rewards(expected, ends), ends]
     table = pd.DataFrame({"rmse": (errors**2).mean() ** 0.5, "baseline": observed.std(ddof=0)})
     return table.set_axis([*(f"change in {name}" for name in model.code.names), "reward", "terminal"])
 
@@ -176,7 +190,7 @@ def learn_dynamics(
     def fit(rows: Rows, final: bool) -> list[Dynamics]:
         goes_on = rows.continues[:, 0] > 0
         moving = rows[goes_on]
-        for output, targets in zip(changes, _changes(code, moving).T, strict=True):
+        for output, targets in zip(changes, _changes(code, zero.units, moving).T, strict=True):
             output.fit(moving, targets, rng, final)
         reward.fit(rows, rows.rewards[:, 0] - np.where(goes_on, *_reward_levels(rows)), rng, final)
         return [Dynamics(outputs, number, phase, rows) for number, phase in enumerate(plan)]

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-from .._tables.schema import StateColumn
+from .._tables.state import StateColumn
 from .._utils.arrays import Array, Flags
 from ..approximators._resampling import bootstrap_weights
 

@@ -68,7 +68,7 @@ class Simulator:
         for step in range(self._steps):
             groups = self._groups[running]
             visited.append((states, groups))
-            preference = mean_q(q.inputs(states), groups).cpu().numpy()
+            preference = mean_q(q.inputs(states, groups), groups).cpu().numpy()
             explore_noise, ending_noise, state_noise, random_preference = (
                 rng.random((len(totals), width))[running]
                 for width in (1, 1, 1 + states.shape[1], preference.shape[1])
@@ -77,7 +77,7 @@ class Simulator:
             preference = np.where(at_random, random_preference, preference)
             allowed = q.allowed(states, groups)
             actions = np.where(allowed, preference, -np.inf).argmax(1)
-            uncertain = dynamics.is_outside(states) | ~allowed.any(1)
+            uncertain = dynamics.is_outside(states, groups) | ~allowed.any(1)
             if (step + 1) % math.ceil(self._steps / _UNCERTAINTY_CHECKS) == 0:
                 uncertain |= dynamics.is_uncertain(dynamics.deviations(states, actions, groups))
             expected = dynamics.forecast(states, actions, groups)
@@ -86,7 +86,10 @@ class Simulator:
             totals[running] += np.where(uncertain, self._worst(self._steps - step), rewards)
             cut[running] = uncertain
             goes_on = ~(uncertain | ends[:, 0])
-            states, running = dynamics.next_states(states, expected, state_noise)[goes_on], running[goes_on]
+            states, running = (
+                dynamics.next_states(states, groups, expected, state_noise)[goes_on],
+                running[goes_on],
+            )
             if not len(running):
                 break
         states, groups = map(np.concatenate, zip(*visited, strict=True))

@@ -53,11 +53,13 @@ class RolloutSampler:
         )
         uncertain = self._dynamics.is_uncertain(self._dynamics.deviations(states, actions, groups))
         return rows[
-            ~uncertain & ~self._dynamics.is_outside(states) & self._q.allowed(following, groups).any(1)
+            ~uncertain
+            & ~self._dynamics.is_outside(states, groups)
+            & self._q.allowed(following, groups).any(1)
         ]
 
     def _preferences(self, states: Array, groups: Codes) -> Array:
-        mean = self._mean_q(self._q.inputs(states), groups).cpu().numpy()
+        mean = self._mean_q(self._q.inputs(states, groups), groups).cpu().numpy()
         return np.where(self._q.allowed(states, groups), mean, -np.inf)
 
     def _follow(
@@ -75,7 +77,9 @@ class RolloutSampler:
             if step:
                 preferences = self._preferences(states[live], groups[live])
                 actions[live] = preferences.argmax(1)
-                live = live[np.isfinite(preferences.max(1)) & ~dynamics.is_outside(states[live])]
+                live = live[
+                    np.isfinite(preferences.max(1)) & ~dynamics.is_outside(states[live], groups[live])
+                ]
                 if not len(live):
                     break
                 continues[live] *= self._gamma
@@ -84,7 +88,7 @@ class RolloutSampler:
             state_noise = rng.random((len(states), 1 + states.shape[1]))[pairs[live]]
             by_tree, states[live] = (
                 dynamics.endings(expected),
-                dynamics.next_states(here[0], expected, state_noise),
+                dynamics.next_states(here[0], here[2], expected, state_noise),
             )
             ends = by_tree[:, np.arange(self._q.n_draws) % by_tree.shape[1]]
             gained = dynamics.rewards(expected, ends)
@@ -115,7 +119,8 @@ class RolloutSampler:
         for number in np.flatnonzero(spreads.any(0)):
             moved, column = states.copy(), code.column[number]
             step = spreads[:, number] + 1e-300 if code.is_number[number] else 1.0
-            moved[:, column] = states[:, column] + step if code.is_number[number] else code.level[number]
+            shifted = states[:, column] + step / self._q.units.slope[groups, column]
+            moved[:, column] = shifted if code.is_number[number] else code.level[number]
             there = value(moved)
             np.subtract(there, here, out=slopes[:, number], where=np.isfinite(there) & np.isfinite(here))
             slopes[:, number] /= step

@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 
 from .._tables.columns import listed, plain
+from .._tables.labels import find
 from .._tables.schema import Schema
+from .._tables.spelling import as_number, same_number
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError
 
@@ -35,11 +37,15 @@ class _Condition(NamedTuple):
     compare: Callable[[Any, Any], Any]
     value: float
 
+    def holds(self, values: Array) -> Flags:
+        """A value that rounding has moved off the threshold is on it."""
+        return self.compare(np.where(same_number(values, self.value), self.value, values), self.value)
+
 
 def _code(label: Any, known: Sequence[Any], what: str) -> int:
-    if label not in known:
+    if (code := find(plain(label), known)) is None:
         raise ValueError(f"forbid names {label!r}, which is not {what}. Use one of {listed(known)}.")
-    return known.index(label)
+    return code
 
 
 def _condition(condition: Any, schema: Schema) -> _Condition:
@@ -53,7 +59,7 @@ def _condition(condition: Any, schema: Schema) -> _Condition:
     if (known := levels[name]) is not None:
         _code(comparison, ("==", "!="), f"a comparison for the categories of {name!r}")
         value = _code(value, known, f"a label of {name!r}")
-    elif not isinstance(value, Real) or np.isnan(float(value)):
+    elif np.isnan(float(value) if isinstance(value, Real) else as_number(value)):
         raise ValueError(f"forbid compares the numbers of {name!r} with {value!r}. Give a number.")
     _code(comparison, list(COMPARISONS), "a comparison")
     return _Condition(position, COMPARISONS[comparison], float(value))
@@ -74,7 +80,7 @@ class Mask:
         """(state, action): True where no rule has all its conditions met."""
         columns, allowed = [*states.T, groups], np.ones((len(states), self._n_actions), dtype=bool)
         for action, conditions in self._rules:
-            met = [compare(columns[position], value) for position, compare, value in conditions]
+            met = [condition.holds(columns[condition.position]) for condition in conditions]
             allowed[:, action] &= ~np.all(met, axis=0)
         return allowed
 

@@ -67,7 +67,7 @@ def build_problem(
         return offset.tensor(values).to(precision)
 
     next_states = NextStates(
-        inputs=tensor(offset.scaler(states)),
+        inputs=tensor(offset.scaler(offset.units.to_background(states, groups))),
         source=order[kept],
         of_row=None if of_row is None else offset.tensor(of_row),
         covered={

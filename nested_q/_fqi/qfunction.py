@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._tables.schema import Scaler
+from .._tables.units import Units
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators.base import Approximator, Parameter
 from .constraints import Mask
@@ -25,7 +26,9 @@ _CHUNK = 4096
 
 @dataclass
 class QFunction:
+    units: Units
     scaler: Scaler
+    """Of states in the background's units."""
     phases: list[tuple[Phase, Approximator]]
     supported: Flags
     """(group, action): whether any row behind that group's Q took that action."""
@@ -36,8 +39,8 @@ class QFunction:
     def tensor(self, values: NDArray[np.generic]) -> Tensor:
         return torch.as_tensor(np.ascontiguousarray(values), device=self.device)
 
-    def inputs(self, states: Array) -> Tensor:
-        return self.tensor(self.scaler(states))
+    def inputs(self, states: Array, groups: Codes) -> Tensor:
+        return self.tensor(self.scaler(self.units.to_background(states, groups)))
 
     @torch.no_grad()
     def __call__(self, states: Array, groups: Codes, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -54,7 +57,7 @@ class QFunction:
             members = np.flatnonzero(groups == group)
             for chunk in chunks(len(members)):
                 inputs, rows = (
-                    self.inputs(states[members[chunk]]),
+                    self.inputs(states[members[chunk]], groups[members[chunk]]),
                     torch.as_tensor(members[chunk], device=self.device),
                 )
                 for phase, approximator in self.phases:

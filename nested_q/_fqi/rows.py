@@ -87,7 +87,7 @@ class Rows:
         """Of rows that are in `order`."""
         counts = np.zeros((max(phase.fitted_as.values()) + 1, q.supported.shape[1]), dtype=np.int64)
         np.add.at(counts, (self.fitted_as(phase), self.actions), 1)
-        inputs = q.inputs(self.states)
+        inputs = q.inputs(self.states, self.groups)
         return Design(
             inputs=inputs,
             actions=q.tensor(self.actions),

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from .._tables.schema import Scaler
+from .._tables.units import Units
 from .._utils.arrays import Flags
 from ..approximators.base import Approximator
 from ..transitions import Transitions
@@ -71,8 +72,10 @@ def encode(
     precision = resources.precision(approximator, data, draws, horizon, tol)
     resources.require_memory_to_fit(approximator, data, draws, precision, device)
     plan = phases(scheme, len(data.group_labels))
+    units = Units.learn(data.schema, data.states, data.groups)
     zero = QFunction(
-        scaler=Scaler.learn(data.schema.columns, data.states),
+        units=units,
+        scaler=Scaler.learn(data.schema.columns, units.to_background(data.states, data.groups)),
         phases=[],
         supported=_supported_actions(data, plan),
         mask=Mask(forbid, data.schema),

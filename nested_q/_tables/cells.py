@@ -7,9 +7,9 @@ from collections.abc import Collection, Hashable
 import pandas as pd
 
 from .columns import refuse
+from .spelling import EMPTY, NO_NUMBER, as_numbers
+from .writing import GUARD
 
-# pandas would also drop "None" and "null", which are plausible names for an action.
-_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>"]
 _BOOLEANS = {"true": True, "false": False}
 _SPACES = " \u00a0\u202f'"
 
@@ -20,11 +20,16 @@ def _number(decimal: str) -> str:
     return rf"[-+−]?(?:{whole}(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 
+def _distinct(column: pd.Series) -> pd.Series:
+    values = column.dropna().drop_duplicates()
+    return values[~values.isin(NO_NUMBER)]
+
+
 def _decimal_mark(columns: list[pd.Series]) -> str:
     """1,5 and 1.5 tell which mark the file uses; 1,500 does not."""
     evidence, doubtful = set(), []
     for column in columns:
-        values = column.dropna().drop_duplicates()
+        values = _distinct(column)
         by_point, by_comma = (values.str.fullmatch(_number(mark)) for mark in ".,")
         if (by_point | by_comma).mean() > 0.5:
             evidence |= {
@@ -44,41 +49,43 @@ def _decimal_mark(columns: list[pd.Series]) -> str:
     return evidence.pop() if len(evidence) == 1 else "."
 
 
-def _converted(column: pd.Series, decimal: str, points_are_decimal: bool) -> pd.Series:
-    """A column with some numbers keeps its words, for `from_frame` to name."""
-    values = pd.Series(column.dropna().unique(), dtype=str)
-    if len(values) and values.str.lower().isin(_BOOLEANS).all():
-        return column.str.lower().map(_BOOLEANS)
+def _with_points(column: pd.Series, decimal: str, points_are_decimal: bool) -> pd.Series:
+    """Numbers in their plain spelling. A column of words stays as it is, and a stray word too."""
+    values = _distinct(column)
     is_plain = values.str.fullmatch(r"[-+]?[0-9]*\.[0-9]+(?:[eE][-+]?[0-9]+)?") & points_are_decimal
-    is_plain |= values.str.fullmatch(r"[-+]?inf(?:inity)?", case=False)
     is_number = values.str.fullmatch(_number(decimal)) | is_plain
-    if is_number.mean() <= 0.5:
+    if not is_number.mean() > 0.5:
         return column
-    digits = values.str.replace(rf"[^-+−0-9eE{decimal}]", "", regex=True).str.replace(decimal, ".")
-    written = digits.str.replace("−", "-").where(is_number & ~is_plain, values)
-    if is_number.all():
-        is_whole = written.str.fullmatch(r"[-+]?[0-9]{1,18}").all()
-        written = written.astype(object).map(int if is_whole else float)
-    elif decimal == ",":
+    if decimal == ",":
         stray = values[~is_number & values.str.fullmatch(_number("."))]
         refuse(
             column, column.isin(stray), "{} has a decimal point, and others a comma", "Write them all alike."
         )
-    return column.map(written.set_axis(values))
+    digits = values.str.replace(rf"[^-+−0-9eE{decimal}]", "", regex=True).str.replace(decimal, ".")
+    written = digits.str.replace("−", "-").where(is_number & ~is_plain, values)
+    return column if written.equals(values) else column.map(written.set_axis(values)).fillna(column)
+
+
+def _converted(column: pd.Series, is_label: bool, decimal: str, points_are_decimal: bool) -> pd.Series:
+    """What stays text is for `from_frame` to judge."""
+    values = pd.Series(column.dropna().unique(), dtype=str)
+    if len(values) and values.str.lower().isin(_BOOLEANS).all():
+        return column.str.lower().map(_BOOLEANS)
+    return as_numbers(_with_points(column, decimal, points_are_decimal), is_label)
 
 
 def typed(
     cells: pd.DataFrame,
     wanted: Collection[Hashable],
-    text: Collection[Hashable],
+    labels: Collection[Hashable],
     decimal: str | None,
     points_are_decimal: bool,
 ) -> pd.DataFrame:
-    """Without empty rows. Only the wanted columns are converted."""
-    columns = [column.str.strip() for _, column in cells.items()]
-    frame = pd.concat([column.mask(column.isin(_MISSING)) for column in columns], axis=1)
+    """Without empty rows. Only the wanted columns are converted, and `labels` keep their spelling."""
+    columns = [column.str.strip().str.replace(GUARD, r"\1", regex=True) for _, column in cells.items()]
+    frame = pd.concat([column.mask(column.isin(EMPTY)) for column in columns], axis=1)
     frame = frame.dropna(how="all").reset_index(drop=True)
-    places = [place for place, name in enumerate(frame.columns) if name in wanted and name not in text]
+    places = [place for place, name in enumerate(frame.columns) if name in wanted]
     if decimal is None:
         commas = [c for c in (frame.iloc[:, place] for place in places) if c.str.contains(",").any()]
         decimal = (
@@ -87,5 +94,6 @@ def typed(
             else "."
         )
     for place in places:
-        frame.isetitem(place, _converted(frame.iloc[:, place], decimal, points_are_decimal))
+        column = frame.iloc[:, place]
+        frame.isetitem(place, _converted(column, column.name in labels, decimal, points_are_decimal))
     return frame

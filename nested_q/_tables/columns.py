@@ -17,9 +17,8 @@ _FLAGS = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False),
 }
-_NUMBER_WITH_UNIT = r"^\s*[$€£]?[-+]?\d[\d.,]*\s*(\D*)$"
-_MOST_NUMERIC_LEVELS = 8
-"""A few values such as '10 mg' make fine categories; more of them are a measurement."""
+LARGEST = 1e150
+"""A sum of squares of larger numbers would overflow."""
 
 
 def plain(value: Any) -> Any:
@@ -45,6 +44,11 @@ def refuse(column: pd.Series, bad: Any, problem: str, remedy: str) -> None:
 
 
 def pick(frame: pd.DataFrame, name: Hashable) -> pd.Series:
+    if not types.is_hashable(name):
+        raise DataError(
+            f"Expected one column's name, not {name!r}. Only episode, state and action take several: "
+            "combine the columns into one, and name that."
+        )
     if name not in frame.columns:
         close = difflib.get_close_matches(str(name), map(str, frame.columns), n=1)
         hint = f"Did you mean {close[0]!r}? " if close else ""
@@ -59,9 +63,10 @@ def pick_each(frame: pd.DataFrame, names: Any, role: str) -> list[pd.Series]:
     """One column, or a list of them. A tuple is a list unless it names a column."""
     is_one = not types.is_list_like(names) or (isinstance(names, tuple) and names in frame.columns)
     names = [names] if is_one else list(names)
+    columns = [pick(frame, name) for name in names]
     if not names or len(set(names)) < len(names):
         raise DataError(f"{role} must name at least one column, and each once; got {names!r}.")
-    return [pick(frame, name) for name in names]
+    return columns
 
 
 def complete(column: pd.Series, remedy: str = "Fill it in, or remove the episode.") -> pd.Series:
@@ -74,11 +79,13 @@ def numbers(column: pd.Series) -> Array:
     if column.dtype.kind in "Mmc":
         refuse(column, column.notna(), "{} is not a real number", "Convert the column, for example to days.")
     source = column if types.is_numeric_dtype(column) else column.astype(object)
-    if source.dtype == object and _are_flags(source):
+    if source.dtype == object and are_flags(source):
         source = source.map(as_flag)
     values = pd.to_numeric(source, errors="coerce").to_numpy(dtype=float, na_value=np.nan)
     refuse(column, np.isnan(values) & column.notna().to_numpy(), "{} is not a number", "Correct it.")
     refuse(column, np.isinf(values), "the value is infinite", "Replace it with a finite number.")
+    remedy = "Rescale the column, or declare the value under `missing`."
+    refuse(column, np.abs(values) > LARGEST, "{} is too large to square", remedy)
     return values
 
 
@@ -93,24 +100,5 @@ def flags(column: pd.Series) -> Flags:
     return found > 0
 
 
-def _are_flags(column: pd.Series) -> bool:
+def are_flags(column: pd.Series) -> bool:
     return all(as_flag(value) is not None for value in column.dropna().unique())
-
-
-def holds_categories(column: pd.Series) -> bool:
-    """Text, booleans and pandas categoricals do; numbers with a stray word are refused."""
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return True
-    if types.infer_dtype(column) not in ("string", "boolean", "mixed", "mixed-integer", "interval"):
-        return False
-    if _are_flags(column):
-        return True
-    is_word = pd.to_numeric(column.astype(object), errors="coerce").isna() & column.notna()
-    if is_word.sum() < column.notna().sum() / 2:
-        remedy = "Correct it, leave it empty if it is missing, or list the column under `categorical`."
-        refuse(column, is_word, "{} is not a number, though most of the column is", remedy)
-    units = pd.Series(column.dropna().unique()).astype(str).str.extract(_NUMBER_WITH_UNIT, expand=False)
-    if len(units) > _MOST_NUMERIC_LEVELS and units.notna().all() and units.nunique() == 1:
-        remedy = "Write plain numbers with decimal points, or list the column under `categorical`."
-        refuse(column, is_word, "{} is a number written as text", remedy)
-    return True

@@ -16,6 +16,8 @@ from pandas.api.types import is_list_like
 from .._utils.arrays import Array, Codes
 from ..errors import DataError, DataWarning
 from .columns import as_flag, complete, listed, plain, refuse
+from .frames import aligned
+from .spelling import NUMBER, are_padded, as_number, same_number, spellings, twins
 
 
 def folded(label: Any) -> Any:
@@ -49,7 +51,7 @@ def identities(column: pd.Series) -> Codes:
                 f"Column {column.name!r} has ids that differ only in case or spaces, such as "
                 f"{listed(id for id in ids if folded(id) == alike)}. They count as different.",
                 DataWarning,
-                stacklevel=3,
+                stacklevel=5,
             )
         if all(value.isdecimal() for value in ids):
             keys = [(int(value), value) for value in ids]
@@ -57,10 +59,11 @@ def identities(column: pd.Series) -> Codes:
 
 
 def _warn_of_look_alikes(name: Hashable, chosen: Sequence[Any]) -> None:
-    stems = pd.Series(
-        {label: folded(label).strip(" .,;:!?'\"") for label in chosen if isinstance(label, str)}
-    )
-    if len(alike := stems.index[stems.duplicated(keep=False)]):
+    spelled = spellings(pd.Series(chosen, dtype=object))
+    is_number = spelled.str.fullmatch(NUMBER)
+    stems = spelled.where(is_number, spelled.map(folded).astype(str).str.strip(" .,;:!?'\""))
+    is_twin = spelled.isin(() if are_padded(spelled) else twins(spelled[is_number]))
+    if len(alike := stems.index[stems.duplicated(keep=False) | is_twin]):
         warnings.warn(
             f"Column {name!r} has labels that look alike, and count as different: {listed(alike)}. "
             "If they mean the same, correct them.",
@@ -73,30 +76,30 @@ def labels(column: pd.Series, most: int, remedy: str) -> tuple[Any, ...]:
     """The distinct values, sorted. Spellings merge into the commonest, except in a pandas Categorical."""
     counts = {plain(label): count for label, count in column.value_counts().items() if count}
     distinct = sorted(counts, key=lambda label: (-counts[label], str(label)))
-    spellings: dict[Any, list[Any]] = {}
+    by_meaning: dict[Any, list[Any]] = {}
     is_exact = isinstance(column.dtype, pd.CategoricalDtype)
     for label, meaning in zip(distinct, distinct if is_exact else _meanings(distinct), strict=True):
-        spellings.setdefault(meaning, []).append(label)
-    if len(spellings) > most:
+        by_meaning.setdefault(meaning, []).append(label)
+    if len(by_meaning) > most:
         raise DataError(
-            f"Column {column.name!r} has {len(spellings)} distinct values; the limit is {most}. {remedy}"
+            f"Column {column.name!r} has {len(by_meaning)} distinct values; the limit is {most}. {remedy}"
         )
     for label in distinct:
         if not isinstance(label, str | int | float | pd.Interval):
             refuse(column, column == label, "{} cannot be a label", "Convert the column to text or numbers.")
         if isinstance(label, float) and np.isinf(label):
             refuse(column, column == label, "the value is infinite", "Replace it with a finite label.")
-    if merged := [listed(found) for found in spellings.values() if len(found) > 1]:
+    if merged := [listed(found) for found in by_meaning.values() if len(found) > 1]:
         warnings.warn(
             f"Column {column.name!r} spells a label in several ways, which were merged: {'; '.join(merged)}.",
             DataWarning,
             stacklevel=2,
         )
-    chosen = [first for first, *_ in spellings.values()]
+    chosen = [first for first, *_ in by_meaning.values()]
     if not is_exact:
         _warn_of_look_alikes(column.name, chosen)
-    if merged and all(isinstance(meaning, bool) for meaning in spellings):
-        chosen = list(spellings)
+    if merged and all(isinstance(meaning, bool) for meaning in by_meaning):
+        chosen = list(by_meaning)
     return tuple(sorted(chosen, key=sort_key))
 
 
@@ -128,7 +131,13 @@ def find(label: Any, known: Sequence[Any]) -> int | None:
         label = tuple(None if position is None else own[position] for own, position in found)
         return known.index(label) if label in known else None
     *meanings, own = _meanings([*known, label])
-    return meanings.index(own) if meanings.count(own) == 1 else None
+    if own in meanings or pd.isna(number := as_number(label)):
+        return meanings.index(own) if meanings.count(own) == 1 else None
+    # A number may come as text or in single precision, but two texts must agree in their spelling.
+    is_text = isinstance(label, str)
+    values = [np.nan if is_text and isinstance(other, str) else as_number(other) for other in known]
+    matches = np.flatnonzero(same_number(np.array(values, dtype=float), number))
+    return int(matches[0]) if len(matches) == 1 else None
 
 
 def codes(column: pd.Series, known: Sequence[Any]) -> Array:
@@ -147,15 +156,16 @@ def label_array(known: Sequence[Any]) -> NDArray[Any]:
 
 
 def one_each(given: Any, index: pd.Index, name: Hashable, known: Sequence[Any] = ()) -> pd.Series:
-    """One label, or one per row in order, as a column."""
+    """One label, or one per row, as a column."""
     if is_one_label(given, known):
         return pd.Series([given] * len(index), index, dtype=object, name=name)
+    given = aligned(given, index, str(name))
     if len(given) != len(index):
         raise DataError(
             f"There are {len(index)} states but {len(given)} {name} labels. Give one, or one each."
         )
     rows = given.to_numpy(dtype=object) if isinstance(given, pd.DataFrame) else given
-    each = [tuple(row) if is_list_like(row) else row for row in rows]
+    each = [(tuple(row) if len(row) > 1 else row[0]) if is_list_like(row) else row for row in rows]
     return pd.Series(each, index, dtype=object, name=name)
 
 

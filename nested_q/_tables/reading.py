@@ -1,28 +1,33 @@
-"""The one reader behind every command: CSV and its kin, xlsx and Parquet."""
+"""The one reader behind every command: delimited text, sheets, and files of typed columns."""
 
 from __future__ import annotations
 
+import bz2
 import csv
 import gzip
+import lzma
 import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import pandas as pd
 
 from ..errors import DataError, DataWarning
 from .cells import typed
-from .columns import listed, pick, refuse
+from .columns import listed
+from .formats import READERS, SHEETS, is_text
 from .labels import folded
-from .writing import is_parquet
+from .writing import GUARD
 
 _SEPARATORS = ",;\t|"
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _HEAD = 50
 """Lines in which the header is looked for."""
 
@@ -33,13 +38,12 @@ class Format:
 
     encoding: str = "utf-8"
     decimal: str | None = None
-    date_format: str | None = None
     sheet: str | None = None
 
 
 def _key(name: Any) -> str:
     """R writes dots for spaces, and people write underscores."""
-    return re.sub(r"[\s._]+", " ", folded(str(name))).strip()
+    return re.sub(r"[\s._]+", " ", folded(re.sub(GUARD, r"\1", str(name)))).strip()
 
 
 def _header(rows: Iterable[Sequence[Any]], wanted: Collection[Hashable]) -> tuple[tuple[int, int], int]:
@@ -57,14 +61,44 @@ def _notice_title(path: Path, rows: Iterable[Sequence[Any]]) -> None:
         )
 
 
+@contextmanager
+def _opened(path: Path, encoding: str) -> Iterator[IO[str]]:
+    suffix = path.suffix.lower()
+    if suffix != ".zip":
+        _require_text(path.stem if suffix in _OPENERS else path.name)
+        with _OPENERS.get(suffix, open)(path, "rt", encoding=encoding) as stream:
+            yield stream
+        return
+    with zipfile.ZipFile(path) as archive:
+        # macOS adds hidden files of its own.
+        names = [one.filename for one in archive.infolist() if not one.is_dir()]
+        if len(names := [name for name in names if not Path(name).name.startswith(".")]) != 1:
+            raise ValueError(
+                f"it holds {len(names)} files ({listed(names, 3)}). Unpack the one with the table."
+            )
+        _require_text(names[0])
+        with zipfile.Path(archive, names[0]).open("r", encoding=encoding) as stream:
+            yield stream
+
+
+def _require_text(name: str) -> None:
+    if (suffix := Path(name).suffix.lower()) in (*READERS, *SHEETS):
+        raise ValueError(f"it holds a compressed {suffix} file. Unpack it first.")
+    if not is_text(name):
+        raise ValueError(f"{suffix} files are not read. Save it as CSV, xlsx or Parquet.")
+
+
 def _read_text(path: Path, wanted: Collection[Hashable], encoding: str) -> pd.DataFrame:
     encoding = "utf-8-sig" if _key(encoding) in ("utf-8", "utf8") else encoding
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding=encoding) as stream:
+    with _opened(path, encoding) as stream:
         head = list(islice(stream, _HEAD))
         by_separator = {
-            one: list(csv.reader(head, delimiter=one, skipinitialspace=True)) for one in _SEPARATORS
+            one: list(csv.reader(head, delimiter=one, skipinitialspace=True)) for one in f"{_SEPARATORS} "
         }
-        separator = max(_SEPARATORS, key=lambda one: _header(by_separator[one], wanted)[0])
+        fits = {one: _header(rows, wanted)[0] for one, rows in by_separator.items()}
+        separator = max(_SEPARATORS, key=fits.__getitem__)
+        # R's write.table separates by spaces. So does any title, so they must find more of the names.
+        separator = " " if fits[" "][0] > fits[separator][0] else separator
         rows, position = by_separator[separator], _header(by_separator[separator], wanted)[1]
         if not rows:
             raise ValueError("it is empty.")
@@ -107,11 +141,31 @@ def _read_sheet(path: Path, wanted: Collection[Hashable], sheet: str | None) -> 
 
 def _renamed(frame: pd.DataFrame, wanted: Collection[Hashable]) -> pd.DataFrame:
     """A name that matches exactly wins; two that match loosely get the same name, which `pick` refuses."""
-    names = [name.strip() if isinstance(name, str) else name for name in frame.columns]
+    names = [re.sub(GUARD, r"\1", name.strip()) if isinstance(name, str) else name for name in frame.columns]
     absent = {_key(name): name for name in wanted if name not in names}
     return frame.set_axis(
         [name if name in wanted else absent.get(_key(name), name) for name in names], axis=1
     )
+
+
+def _labelled(column: pd.Series, texts: Mapping[Any, str], is_label: bool) -> pd.Series:
+    """Value labels in place of their codes, in the codes' order. A measurement may have a few as well."""
+    codes = sorted(column.dropna().unique().tolist())
+    known = {code: str(texts[code]) for code in codes if code in texts}
+    if not known:
+        return column
+    if is_label or len(known) == len(codes):
+        shown = {code: known.get(code, code if isinstance(code, str) else f"{code:.15g}") for code in codes}
+        return column.map(shown).astype(
+            pd.CategoricalDtype(list(dict.fromkeys(shown.values())), ordered=True)
+        )
+    warnings.warn(
+        f"Column {column.name!r} has value labels for only some of its values, {listed(known.items(), 4)}, "
+        "and is read without them. If those mean missing, declare them with --missing.",
+        DataWarning,
+        stacklevel=2,
+    )
+    return column
 
 
 def read_table(
@@ -120,26 +174,27 @@ def read_table(
     form: Format,
     *,
     text: Collection[Hashable] = (),
-    time: Hashable = None,
+    labels: Collection[Hashable] = (),
+    measured: Collection[Hashable] = (),
+    others: Literal["text", "labels", "numbers"] = "text",
 ) -> pd.DataFrame:
     """Rows are labelled from 0, without the empty ones.
 
     Args:
         columns: Those that will be used. They locate the header, and get these spellings and their types.
         text: Those never to be read as numbers.
+        labels: Those to be read as numbers only if that keeps their spelling.
+        measured: Those that keep their codes, where the file has value labels.
+        others: How the remaining columns are read.
     """
     wanted, suffix = [name for name in columns if name is not None], path.suffix.lower()
-    is_sheet = suffix in (".xlsx", ".xlsm")
     try:
-        if is_parquet(path):
-            frame = pd.read_parquet(path)
-            frame = frame.reset_index(drop=not any(frame.index.names))
-        elif suffix in (".xls", ".ods", ".sav", ".dta", ".sas7bdat", ".rds"):
-            raise ValueError("this kind of file is not read. Save it as CSV, xlsx or Parquet.")
+        if suffix in READERS:
+            frame, value_labels = READERS[suffix](path)
+        elif suffix in SHEETS:
+            frame = _read_sheet(path, wanted, form.sheet)
         else:
-            frame = (
-                _read_sheet(path, wanted, form.sheet) if is_sheet else _read_text(path, wanted, form.encoding)
-            )
+            frame = _read_text(path, wanted, form.encoding)
     except UnicodeError as error:
         remedy = "Save it as UTF-8, or give --encoding, such as cp1252 or utf-16."
         raise DataError(f"Cannot read {path} as {form.encoding.upper()} text: {error}. {remedy}") from error
@@ -147,18 +202,23 @@ def read_table(
         ValueError,
         LookupError,
         EOFError,
+        OSError,
         SyntaxError,
         csv.Error,
+        lzma.LZMAError,
         zipfile.BadZipFile,
         zlib.error,
     ) as error:
         raise DataError(f"Cannot read {path}: {str(error).strip()}") from error
-    frame = _renamed(frame, wanted)
-    if not is_parquet(path):
-        as_text = [*text, time] if form.date_format else text
-        frame = typed(frame, wanted, as_text, form.decimal, points_are_decimal=is_sheet)
-    if form.date_format and time is not None and pick(frame, time).dtype.kind != "M":
-        dates = pd.to_datetime(frame[time], format=form.date_format, errors="coerce", utc=True)
-        refuse(frame[time], dates.isna(), f"{{}} does not fit {form.date_format}", "Correct --date-format.")
-        frame[time] = dates
+    stored_names, frame = frame.columns, _renamed(frame, wanted)
+    rest = [] if others == "text" else [name for name in frame.columns if name not in wanted]
+    if suffix not in READERS:
+        converted = [name for name in (*wanted, *rest) if name not in text]
+        labels = [*labels, *rest] if others == "labels" else labels
+        return typed(frame, converted, labels, form.decimal, points_are_decimal=suffix in SHEETS)
+    for place, (stored, name) in enumerate(zip(stored_names, frame.columns, strict=True)):
+        if value_labels.get(stored) and name in (*wanted, *rest) and name not in measured:
+            frame.isetitem(
+                place, _labelled(frame.iloc[:, place], value_labels[stored], name in (*text, *labels))
+            )
     return frame

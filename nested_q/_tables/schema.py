@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,47 +12,10 @@ import pandas as pd
 from .._utils.arrays import Array, Codes
 from ..errors import DataError
 from .actions import ActionColumn
-from .columns import complete, holds_categories, listed, numbers, pick
-from .labels import are_combinations, codes, label_array, labels, one_each, position_of
-
-MAX_LEVELS = 500
-_MISSING_STATE = "Fill it in, or build the transitions with impute='median' (--impute median)."
-
-
-@dataclass(frozen=True)
-class StateColumn:
-    name: Hashable
-    levels: tuple[Any, ...] | None = None
-    """The categories, or None for a number."""
-    fill: float | None = None
-    """What stands in for a missing value (a category's code), or None to refuse it."""
-
-    @classmethod
-    def learn(cls, column: pd.Series, also: pd.Series | None, categorical: bool, impute: bool) -> StateColumn:
-        """`also` is the explicit next state, which may hold categories that no state does."""
-        learned = cls(column.name)
-        if categorical or holds_categories(column):
-            both = column if also is None else pd.concat([column.astype(object), also.astype(object)])
-            remedy = "If it holds numbers, convert it; otherwise merge rare categories."
-            learned = cls(column.name, labels(both.rename(column.name), MAX_LEVELS, remedy))
-        if not impute:
-            return learned
-        seen = learned.parse(column.dropna())
-        if not len(seen):
-            raise DataError(f"Column {column.name!r} is empty in every row. Leave it out of the state.")
-        typical = np.median(seen) if learned.levels is None else np.bincount(seen.astype(int)).argmax()
-        return replace(learned, fill=float(typical))
-
-    def parse(self, column: pd.Series) -> Array:
-        if self.fill is None:
-            complete(column, _MISSING_STATE)
-        values = numbers(column) if self.levels is None else codes(column, self.levels)
-        return values if self.fill is None else np.nan_to_num(values, nan=self.fill)
-
-    @property
-    def indicated(self) -> range:
-        """The levels that get an indicator; one is enough for two levels."""
-        return range(len(self.levels) == 2, len(self.levels)) if self.levels else range(0)
+from .columns import LARGEST, complete, listed, pick
+from .frames import as_pandas, positions
+from .labels import are_combinations, codes, label_array, one_each, position_of
+from .state import StateColumn
 
 
 @dataclass(frozen=True)
@@ -88,16 +51,28 @@ class Schema:
             type(states) is np.ndarray
             and states.dtype == np.float64
             and states.shape[1:] == (len(self.columns),)
-            and all(column.levels is None for column in self.columns)
-            and bool(np.isfinite(states).all())
+            and all(column.levels is None and not column.missing for column in self.columns)
+            and bool((np.abs(states) <= LARGEST).all())
         )
 
     def as_frame(self, states: Any) -> pd.DataFrame:
-        """A frame as it is; an array under the state's column names."""
+        """Whatever names its values keeps those names; an array gets the state's."""
+        states = as_pandas(states)
+        if isinstance(states, Mapping) and not any(map(np.ndim, states.values())):
+            states = [states]
+        if isinstance(states, Mapping) or (
+            isinstance(states, list) and states and isinstance(states[0], Mapping)
+        ):
+            frame = pd.DataFrame(states)
+            return frame.set_axis(positions(len(frame))) if isinstance(frame.index, pd.RangeIndex) else frame
         if isinstance(states, pd.DataFrame):
             return states
-        if isinstance(states, pd.Series) and set(self.names) <= set(states.index):
-            return states.to_frame().T.infer_objects()
+        if isinstance(states, pd.Series):
+            named = [name in states.index for name in self.names]
+            if any(named):
+                return states.to_frame().T.infer_objects()
+            if len(self.columns) == 1:
+                return states.to_frame(self.names[0])
         array = states if isinstance(states, np.ndarray) else np.array(states, dtype=object)
         if array.ndim < 2:
             array = array.reshape((-1, 1) if len(self.columns) == 1 else (1, -1))
@@ -106,11 +81,11 @@ class Schema:
                 f"States must have shape (rows, {len(self.columns)}), for {listed(self.names)}; "
                 f"got {np.shape(states)}."
             )
-        return pd.DataFrame(array, columns=self.names).infer_objects()
+        return pd.DataFrame(array, positions(len(array)), self.names).infer_objects()
 
-    def parse(self, frame: pd.DataFrame) -> Array:
-        """(row, column) numbers and category codes."""
-        return np.column_stack([column.parse(pick(frame, column.name)) for column in self.columns])
+    def parse(self, frame: pd.DataFrame, groups: Codes | None = None) -> Array:
+        """(row, column) numbers and category codes. Without `groups`, imputation pools them."""
+        return np.column_stack([column.parse(pick(frame, column.name), groups) for column in self.columns])
 
     def decode(self, states: Array, index: pd.Index | None = None) -> pd.DataFrame:
         """The inverse of `parse`."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,19 +11,23 @@ import pandas as pd
 
 from .._utils.files import replacing
 from ..errors import DataError
+from .formats import is_text
+from .spelling import NUMBER
+
+_COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+_FORMULA = re.compile(r"'*[-=+@\t\r]")
+GUARD = r"^'('*[-=+@\t\r])"
+"""The apostrophe that `_guarded` adds, before the group that the reader keeps."""
 
 
 def is_parquet(path: Path) -> bool:
     return path.suffix.lower() in (".parquet", ".pq")
 
 
-def _as_text(value: Any) -> Any:
+def _guarded(value: Any) -> Any:
     """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else value
-    )
+    is_formula = isinstance(value, str) and _FORMULA.match(value) and not re.fullmatch(NUMBER, value)
+    return f"'{value}" if is_formula else value
 
 
 def _write_sheet(stream: BinaryIO, table: pd.DataFrame) -> None:
@@ -39,22 +44,60 @@ def _write_sheet(stream: BinaryIO, table: pd.DataFrame) -> None:
                     cell.data_type = "s"  # openpyxl takes "=1+1" for a formula.
 
 
+def _write_stata(stream: BinaryIO, table: pd.DataFrame) -> None:
+    text = table.select_dtypes(exclude=["number", "bool", "datetime"])
+    table.assign(**text.astype(object).fillna("").astype(str)).to_stata(
+        stream, write_index=False, version=118
+    )
+
+
+_WRITERS: dict[str, Callable[[BinaryIO, pd.DataFrame], None]] = {
+    **dict.fromkeys([".parquet", ".pq"], lambda stream, table: table.to_parquet(stream, index=False)),
+    **dict.fromkeys([".feather", ".arrow"], lambda stream, table: table.to_feather(stream)),
+    ".xlsx": _write_sheet,
+    ".dta": _write_stata,
+}
+
+
+def _uncompressed(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSIONS else path
+
+
+def check_format(path: Path) -> None:
+    if path.suffix.lower() not in _WRITERS and not is_text(_uncompressed(path)):
+        raise DataError(
+            f"Cannot write {path}: this kind of file is not written. End its name in .csv, .tsv (either with "
+            ".gz or .zip after it), .xlsx, .parquet, .feather or .dta."
+        )
+
+
+def _one_type_each(table: pd.DataFrame) -> pd.DataFrame:
+    """A typed column cannot hold both words and numbers."""
+    for place, (_, column) in enumerate(table.items()):
+        if pd.api.types.infer_dtype(column) in ("mixed", "mixed-integer"):
+            table.isetitem(place, column.map(str, na_action="ignore"))
+    return table
+
+
+def _write_text(stream: BinaryIO, parts: Iterable[pd.DataFrame], path: Path) -> None:
+    inner, compression = _uncompressed(path), {"method": _COMPRESSIONS.get(path.suffix.lower())}
+    if compression["method"] == "zip":
+        # The others may be written in pieces.
+        parts = [pd.concat(parts)]
+        compression["archive_name"] = inner.name if inner.suffix else f"{inner.name}.csv"
+    separator = "\t" if inner.suffix.lower() in (".tsv", ".tab") else ","
+    for position, part in enumerate(parts):
+        text = {name: part[name].map(_guarded) for name in part.select_dtypes(exclude=["number", "bool"])}
+        part.assign(**text).rename(columns=_guarded).to_csv(
+            stream, sep=separator, header=position == 0, index=False, compression=compression
+        )
+
+
 def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
-    suffix = path.suffix.lower()
+    check_format(path)
     with replacing(path) as stream:
-        if is_parquet(path):
-            pd.concat(parts).to_parquet(stream, index=False)
-        elif suffix == ".xlsx":
-            _write_sheet(stream, pd.concat(parts))
+        if write := _WRITERS.get(path.suffix.lower()):
+            table = pd.concat(parts, ignore_index=True)
+            write(stream, table if write is _write_sheet else _one_type_each(table))
         else:
-            options = {
-                "sep": "\t" if ".tsv" in path.suffixes else ",",
-                "compression": "gzip" if suffix == ".gz" else None,
-            }
-            for position, part in enumerate(parts):
-                text = {
-                    name: part[name].map(_as_text) for name in part.select_dtypes(exclude=["number", "bool"])
-                }
-                part.assign(**text).rename(columns=_as_text).to_csv(
-                    stream, header=position == 0, index=False, **options
-                )
+            _write_text(stream, parts, path)

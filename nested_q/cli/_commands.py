@@ -22,6 +22,7 @@ from ._options import (
     names,
     rule_options,
     table_options,
+    table_output,
 )
 from ._reproduce import reproduce
 
@@ -89,7 +90,7 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
 @click.option("--policy-value/--no-policy-value", default=True, help="Also value each policy, by FQE.")
 @click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
 @jobs_options
-@click.option("--out", type=Path, metavar="FILE", help="A file to write the table to.")
+@table_output(required=False)
 @click.option("--report", type=Path, metavar="FILE", help="An HTML page to write.")
 def compare(
     approximator: list[str],
@@ -133,7 +134,7 @@ def compare(
 @file_options
 @click.option("--seed", type=click.IntRange(0), help="Of --rule thompson; by default the model's.")
 @click.option("--device", default="cpu", help="auto, cpu or cuda.")
-@click.option("--out", required=True, type=Path, metavar="FILE", help="The table to write.")
+@table_output()
 def predict(
     model_file: Path,
     table: Path,
@@ -157,8 +158,8 @@ def predict(
 
     model = nq.load(model_file, device)
     fit = fitted(model)
-    columns = [*fit.schema.names, fit.schema.group_column]
-    frame = read_table(table, columns, take_format(options), text=fit.schema.text_columns)
+    columns, text = [*fit.schema.names, fit.schema.group_column], fit.schema.text_columns
+    frame = read_table(table, columns, take_format(options), text=text, measured=set(columns) - set(text))
     if fit.schema.group_column not in frame.columns and len(model.groups_) > 1:
         raise nq.DataError(
             f"{table} has no column {fit.schema.group_column!r}, which gives each row's group."
@@ -192,18 +193,25 @@ def predict(
     metavar="NAME COLUMN,...",
     help="Known before each stage, as in: response ,o1",
 )
+@click.option(
+    "--blank",
+    type=click.Choice(["dropout", "end"]),
+    help="What a blank final outcome means: it is unknown, or nothing followed.",
+)
 @file_options
-@click.option("--out", required=True, type=Path, metavar="FILE", help="The table to write.")
+@table_output()
 def wide_to_long(
     table: Path,
     action: list[str],
     reward: list[str],
     state: tuple[tuple[str, str], ...],
+    blank: str | None,
     out: Path,
     **options: Any,
 ) -> None:
     """Turn a TABLE with one row per patient into one with a row per decision."""
     check_outputs([out], table)
+    from .._tables.formats import is_text
     from .._tables.reading import read_table
     from .._tables.writing import write_table
     from ._inputs import take_format
@@ -213,8 +221,10 @@ def wide_to_long(
     }
     rewards = reward[0] if len(reward) == 1 else [name or None for name in reward]
     columns = [*action, *filter(None, reward), *(name for sources in states.values() for name in sources)]
-    frame = read_table(table, columns, take_format(options))
-    long = nq.wide_to_long(frame, action=action, reward=rewards, state=states)
+    frame = read_table(
+        table, columns, take_format(options), measured=reward, others="labels" if is_text(out) else "numbers"
+    )
+    long = nq.wide_to_long(frame, action=action, reward=rewards, state=states, blank=blank)
     write_table(out, [long])
     click.echo(f"Wrote {out}: {len(long):,} decisions for {len(frame):,} patients", err=True)
 

@@ -33,6 +33,7 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
     """The table's options, with the model's own state and groups where none are given."""
     from .._tables.labels import find
     from ..model._estimator import fitted
+    from ._inputs import missing_codes
 
     schema = fitted(model).schema
     state, group = given["state"] or schema.names, given["group"] or schema.group_column
@@ -45,8 +46,17 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
         ),
         "categorical": [c.name for c in schema.columns if c.levels is not None and c.name in state],
         "impute": "median" if schema.columns[0].fill is not None else None,
+        "scale_within_groups": [c.name for c in schema.columns if c.scaled_within_groups and c.name in state],
     }
-    return given | {name: value for name, value in as_fitted.items() if given[name] is None}
+    missing = missing_codes(given["missing"], frame, [*state, given["reward"]])
+    for column in schema.columns:
+        if column.name in state:
+            missing.setdefault(column.name, []).extend(column.missing)
+    return (
+        given
+        | {name: value for name, value in as_fitted.items() if given[name] is None}
+        | {"missing": missing}
+    )
 
 
 def _text_actions(known: tuple[Any, ...], typed: str | None) -> list[Any]:
@@ -80,7 +90,7 @@ def _text_actions(known: tuple[Any, ...], typed: str | None) -> list[Any]:
 @click.option("--potential", type=click.Choice(["linear", "neural"]), default="linear", help="Behind SCOPE.")
 @_options.seed_option
 @_options.device_option
-@click.option("--out", type=Path, metavar="FILE", help="A file to write the table to.")
+@_options.table_output(required=False)
 @click.option("--plot", type=Path, metavar="FILE", help="A forest plot to write, as PNG.")
 def evaluate(
     model_file: Path,
@@ -110,7 +120,8 @@ def evaluate(
     model = nq.load(model_file, settings["device"])
     schema = fitted(model).schema
     text = schema.text_columns + _text_actions(model.actions_, options["action"])
-    frame = read_decisions(table, options, [*schema.names, schema.group_column, propensity], text)
+    also = [*schema.names, schema.group_column, propensity]
+    frame = read_decisions(table, options, also, text, measured=[name for name in also if name not in text])
     behavior = None if propensity is None else pick(frame, propensity)
     data = transitions(frame, **_as_fitted(model, frame, options))
     if held_out is not None:

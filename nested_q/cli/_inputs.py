@@ -30,14 +30,14 @@ def label_in(known: Iterable[Any] | None, typed: str | None) -> Any:
     """
     if typed is None:
         return None
-    number = plain(pd.to_numeric(typed, errors="coerce"))
     if known is None:
+        number = plain(pd.to_numeric(typed, errors="coerce"))
         return typed if pd.isna(number) else number
     labels = [plain(label) for label in known]
     if are_combinations(labels):
         return _combination_in(labels, typed)
-    positions = (find(label, labels) for label in (typed, number))
-    return next((labels[position] for position in positions if position is not None), typed)
+    position = find(typed, labels)
+    return typed if position is None else labels[position]
 
 
 def _combination_in(known: list[tuple[Any, ...]], typed: str) -> Any:
@@ -58,18 +58,43 @@ def take_format(options: dict[str, Any]) -> Format:
 
 
 def read_decisions(
-    table: Path, options: dict[str, Any], also: Sequence[Hashable] = (), text: Sequence[Hashable] = ()
+    table: Path,
+    options: dict[str, Any],
+    also: Sequence[Hashable] = (),
+    text: Sequence[Hashable] = (),
+    measured: Sequence[Hashable] = (),
 ) -> pd.DataFrame:
-    """Takes the file's own options out of `options`."""
+    """Takes the file's own options out of `options`. The other arguments add to those of `read_table`."""
+    state, following = options["state"] or [], options["next_state"] or []
+    keys, coded = comma_separated(options["episode"]), options["categorical"] or []
     columns = [options[name] for name in _SINGLE_COLUMNS]
-    columns += [
-        *also,
-        *comma_separated(options["action"]),
-        *(options["state"] or ()),
-        *(options["next_state"] or ()),
-    ]
-    ids = [name for name in (options["episode"], options["subject"]) if name not in (options["state"] or ())]
-    return read_table(table, columns, take_format(options), text=[*ids, *text], time=options["time"])
+    columns += [*also, *keys, *comma_separated(options["action"]), *state, *following]
+    labels = [options["group"], *coded, *(b for a, b in zip(state, following, strict=False) if a in coded)]
+    others = [options["group"], *state]
+    ids = [name for name in (options["episode"], *keys, options["subject"]) if name not in others]
+    dates = [options["time"]] if options["date_format"] else []
+    numbers = [options[name] for name in ("time", "reward", "terminal")]
+    return read_table(
+        table,
+        columns,
+        take_format(options),
+        text=[*ids, *dates, *text],
+        labels=labels,
+        measured=[*ids, *numbers, *measured],
+    )
+
+
+def missing_codes(
+    typed: Sequence[str], frame: pd.DataFrame, everywhere: Sequence[Hashable]
+) -> dict[Any, Any]:
+    """By column, from VALUE and COLUMN=VALUE. A value may hold an equals sign itself, as <=0.5 does."""
+    codes: dict[Hashable, list[str]] = {}
+    for one in typed:
+        name, equals, value = one.partition("=")
+        is_named = bool(equals and name.strip("<> "))
+        for column in [pick(frame, name.strip()).name] if is_named else everywhere:
+            codes.setdefault(column, []).append(value if is_named else one)
+    return codes
 
 
 def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
@@ -78,8 +103,13 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     options = {name: roles.get(name) if value is None else value for name, value in given.items()}
     if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
         raise click.UsageError(f"Missing option {', '.join(missing)}.")
-    if isinstance(options["action"], str) and options["action"] not in frame.columns:
-        options["action"] = comma_separated(options["action"])
+    for name in ("episode", "action"):
+        if isinstance(options[name], str) and options[name] not in frame.columns:
+            options[name] = comma_separated(options[name])
+    if not isinstance(options["missing"], dict):
+        options["missing"] = missing_codes(
+            options["missing"] or (), frame, [*options["state"], options["reward"]]
+        )
     if options["group"] is not None and isinstance(options["background"], str):
         options["background"] = label_in(
             pick(frame, options["group"]).dropna().unique(), options["background"]

@@ -49,7 +49,7 @@ file_options = with_options(
     click.option("--sheet", metavar="NAME", help="Of an xlsx file, where several hold the columns."),
 )
 table_options = with_options(
-    _column("--episode", "Identifies an episode."),
+    click.option("--episode", metavar="COLUMN,...", help="Identifies an episode."),
     _column("--time", "Orders an episode's rows."),
     _columns("--state", "Known before the action."),
     click.option("--action", metavar="COLUMN,...", help="The decision; several columns make combinations."),
@@ -63,6 +63,13 @@ table_options = with_options(
     click.option(
         "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
     ),
+    click.option(
+        "--missing",
+        multiple=True,
+        metavar="[COLUMN=]VALUE",
+        help="A value that means missing, in one column or in the state and the reward. May be repeated.",
+    ),
+    _columns("--scale-within-groups", "State columns whose scale differs by group."),
     click.option(
         "--date-format", metavar="FORMAT", help="Of --time, such as %d/%m/%Y, where it is in doubt."
     ),
@@ -126,6 +133,21 @@ rule_options = with_options(
     click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps; low,high if combined."),
     click.option("--level", type=SHARE, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
 )
+
+
+def _table_format(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+    from .._tables.writing import check_format
+
+    if path is not None:
+        check_format(path)
+    return path
+
+
+def table_output(required: bool = True) -> Decorator:
+    text = "The table to write, in the format that its name asks for."
+    return click.option(
+        "--out", required=required, type=Path, metavar="FILE", callback=_table_format, help=text
+    )
 
 
 def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:

@@ -217,8 +217,9 @@ class NFQI(BaseEstimator):
         """Joint draws of the group's Q minus the background's. None means the only foreground group."""
         if group is None and len(self.groups_) == 2:
             group = self.groups_[1]
-        own = self.posterior(states, group)
-        return replace(own, draws=own.draws - self.posterior(states, self.groups_[0]).draws)
+        fit = fitted(self)
+        own = fit.posterior(*(parsed := fit.parse(states, group)))
+        return replace(own, draws=own.draws - fit.posterior(*fit.in_background(parsed)).draws)
 
     def predict(
         self,

@@ -12,6 +12,7 @@ import torch
 
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
+from .._tables.frames import positions
 from .._tables.labels import codes, label_array, position_of
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes
@@ -52,9 +53,15 @@ class Fitted:
     def parse(self, states: Any, group: Any) -> States:
         if self.schema.is_parsed(states) and group is not None and np.ndim(group) == 0:
             code = position_of(group, self.schema.groups, "group")
-            return States(states, np.full(len(states), code), pd.RangeIndex(len(states)))
+            return States(states, np.full(len(states), code), positions(len(states)))
         frame = self.schema.as_frame(states)
-        return States(self.schema.parse(frame), self.schema.group_codes(group, frame), frame.index)
+        groups = self.schema.group_codes(group, frame)
+        return States(self.schema.parse(frame, groups), groups, frame.index)
+
+    def in_background(self, states: States) -> States:
+        """The same states, as the background has them: a column scaled within groups keeps its z-score."""
+        values = self.q.units.to_background(states.values, states.groups)
+        return States(values, np.zeros_like(states.groups), states.labels)
 
     def parse_logged(self, data: Transitions) -> States:
         """Data from another table may have other codes."""

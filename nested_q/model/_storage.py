@@ -20,7 +20,9 @@ from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
 from .._fqi.schemes import phases
 from .._tables.actions import ActionColumn
-from .._tables.schema import Scaler, Schema, StateColumn
+from .._tables.schema import Scaler, Schema
+from .._tables.state import StateColumn
+from .._tables.units import Units
 from .._utils.files import replacing
 from ..errors import ModelFileError
 from ._fitted import Fitted
@@ -57,6 +59,8 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
     arrays = {
         "mean": q.scaler.mean,
         "gain": q.scaler.inverse_scale,
+        "slope": q.units.slope,
+        "shift": q.units.shift,
         "supported": q.supported,
         "probe": _probe(q),
     }
@@ -126,13 +130,17 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         groups=decode(manifest["groups"], ()),
         group_column=decode(manifest["group_column"], ()),
     )
+    units = Units.common(schema)
     if manifest["version"] > 1:
+        units = Units(arrays["slope"], arrays["shift"])
         action_columns = tuple(ActionColumn(*column) for column in decode(manifest["action_columns"], ()))
         schema = replace(schema, action_columns=action_columns)
-    # The probe below does not read these two.
+    # The probe below does not read these.
     supported, trained_on = arrays["supported"], arrays["trained_on"]
     if supported.dtype != bool or supported.shape != (len(schema.groups), len(schema.actions)):
         raise ModelFileError("Its table of supported actions is damaged.")
+    if any(len(column.group_fills) not in (0, len(schema.groups)) for column in schema.columns):
+        raise ModelFileError("Its values for imputation are damaged.")
     if trained_on.dtype != np.uint64:
         raise ModelFileError("Its record of the training episodes is damaged.")
     fitted_phases = []
@@ -144,7 +152,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         fitted_phases.append((phase, approximator))
     scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
     q = QFunction(
-        scaler, fitted_phases, supported, Mask(settings["forbid"], schema), manifest["draws"], device
+        units, scaler, fitted_phases, supported, Mask(settings["forbid"], schema), manifest["draws"], device
     )
     expected = arrays["probe"]
     if not np.allclose(_probe(q), expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=True):

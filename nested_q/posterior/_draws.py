@@ -10,8 +10,9 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from .._fqi.constraints import require_an_action
-from .._tables.columns import complete, flags, listed, pick
-from .._tables.labels import codes, one_each, position_of
+from .._tables.columns import complete, flags, listed
+from .._tables.frames import aligned, as_pandas
+from .._tables.labels import codes, find, one_each, position_of
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.html import captioned
 from ..approximators._checks import check_level, require_choice
@@ -120,11 +121,15 @@ class Posterior(Draws):
     def restrict(self, allowed: ArrayLike) -> Posterior:
         """The same draws, choosing only among `allowed`: booleans shaped (state, action) or (action,).
 
-        A frame is matched by action label. This restricts the present choice; for a restriction that
-        also holds in the future, see `NFQI(forbid=...)`.
+        A frame is matched by index and action label, and a series by label. This restricts the present
+        choice; for a restriction that also holds in the future, see `NFQI(forbid=...)`.
         """
+        allowed = as_pandas(allowed)
         if isinstance(allowed, pd.DataFrame):
-            allowed = np.column_stack([flags(pick(allowed, action)) for action in self.actions.tolist()])
+            table = aligned(allowed, self.index, "allowed")
+            allowed = np.column_stack([flags(table.iloc[:, place]) for place in self._places(table.columns)])
+        elif isinstance(allowed, pd.Series) and not allowed.index.equals(pd.RangeIndex(len(allowed))):
+            allowed = flags(allowed.iloc[self._places(allowed.index)])
         mask = np.asarray(allowed)
         if mask.dtype != bool or mask.shape not in (self.allowed.shape, self.allowed.shape[1:]):
             raise DataError(
@@ -132,6 +137,14 @@ class Posterior(Draws):
                 f"{listed(self.actions)}; got {mask.dtype} shaped {mask.shape}."
             )
         return replace(self, allowed=self.allowed & mask)
+
+    def _places(self, labels: pd.Index) -> list[int]:
+        """Of each action among the labels."""
+        known = self.actions.tolist()
+        named = [find(label, known) for label in labels.tolist()]
+        if wrong := [action for code, action in enumerate(known) if named.count(code) != 1]:
+            raise DataError(f"allowed must name action {listed(wrong)} once; it names {listed(labels)}.")
+        return [named.index(code) for code in range(len(known))]
 
     @property
     def prob_best(self) -> Array:

@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from .._tables.columns import holds_categories, numbers, pick, refuse
-from ..errors import DataError
+from .._tables.columns import listed, numbers, pick, refuse
+from .._tables.frames import as_frame
+from .._tables.spelling import as_numbers, blanked, without_markers
+from .._tables.state import holds_categories
+from .._utils.arrays import Array, Codes, Flags
+from ..approximators._checks import require_choice
+from ..errors import DataError, DataWarning
+
+if TYPE_CHECKING:
+    from narwhals.typing import IntoFrame
 
 _MADE = ("episode", "stage", "action", "reward", "terminal")
 _NOT_YET = "(not yet)"
 
 
 def wide_to_long(
-    frame: pd.DataFrame,
+    frame: IntoFrame,
     *,
     action: Sequence[Hashable],
     reward: Sequence[Hashable | None] | str,
     state: Mapping[Hashable, Sequence[Hashable | None]] | None = None,
+    blank: str | None = None,
 ) -> pd.DataFrame:
     """One row for each decision, with the columns episode, stage, action, reward and terminal.
 
@@ -31,7 +42,13 @@ def wide_to_long(
         reward: Likewise, with None for a stage that has none; or one column, for the last stage.
         state: New columns, each with what was known before each stage, such as {"response": [None, "o1"]}.
             None becomes 0, or a category of its own.
+        blank: What a blank final outcome means. "dropout": it is unknown, so the episode is truncated.
+            "end": nothing followed, so the stages that were skipped count as 0. None warns, and takes
+            the end where several stages have a reward.
     """
+    if blank is not None:
+        require_choice("blank", blank, ("dropout", "end"))
+    wide = as_frame(frame)
     actions = [action] if isinstance(action, str) else list(action)
     rewards = [*[None] * (len(actions) - 1), reward] if isinstance(reward, str) else list(reward)
     state = dict(state or {})
@@ -41,43 +58,66 @@ def wide_to_long(
                 f"{name!r} needs a column or None for each of the {len(actions)} stages, not {sources!r}."
             )
     used = {one for sources in (actions, rewards, *state.values()) for one in sources if one is not None}
-    decided = np.column_stack([pick(frame, name).notna() for name in actions])
-    others = frame.loc[:, ~frame.columns.isin(used)]
+    decisions = [_decisions(pick(wide, name)) for name in actions]
+    decided = np.column_stack([column.notna() for column in decisions])
+    others = wide.loc[:, ~wide.columns.isin(used)]
     if taken := [
         name for name in (*_MADE, *state) if name in others.columns or (name in state and name in _MADE)
     ]:
         raise DataError(f"The long table would have two columns {taken[0]!r}. Rename one.")
-    for stage, name in enumerate(actions):
+    for stage, column in enumerate(decisions):
         is_gap = ~decided[:, stage] & (decided[:, stage:].any(1) | (stage == 0))
-        refuse(
-            frame[name], is_gap, "the action is missing", "Only a patient's last stages may go without one."
-        )
-    gains = np.column_stack(
-        [np.zeros(len(frame)) if one is None else numbers(pick(frame, one)) for one in rewards]
-    )
+        refuse(column, is_gap, "the action is missing", "Only a patient's last stages may go without one.")
     last = decided.sum(1) - 1
-    # The final outcome is needed from everyone; the rewards of stages that were skipped are not.
-    skipped = np.where(decided, 0, np.c_[np.nan_to_num(gains[:, :-1]), gains[:, -1]])
-    if np.count_nonzero([one is not None for one in rewards]) > 1:
-        skipped = np.nan_to_num(skipped)
-    gains[np.arange(len(frame)), last] += skipped.sum(1)
+    gains, ends = _gains(wide, rewards, last, blank)
 
     def known(sources: Sequence[Hashable | None], stage: int) -> pd.Series | str | int:
         if sources[stage] is not None:
-            return pick(frame, sources[stage])
-        return (
-            _NOT_YET if any(holds_categories(pick(frame, one)) for one in sources if one is not None) else 0
-        )
+            return pick(wide, sources[stage])
+        return _NOT_YET if any(holds_categories(pick(wide, one)) for one in sources if one is not None) else 0
 
     stages = []
-    for stage, name in enumerate(actions):
+    for stage, column in enumerate(decisions):
         made = dict(
             zip(
                 _MADE,
-                (np.arange(len(frame)), stage + 1, frame[name], gains[:, stage], last == stage),
+                (np.arange(len(wide)), stage + 1, column, gains[:, stage], (last == stage) & ends),
                 strict=True,
             )
         )
         columns = made | {new: known(sources, stage) for new, sources in state.items()}
-        stages.append(pd.concat([pd.DataFrame(columns, frame.index), others], axis=1)[decided[:, stage]])
+        stages.append(pd.concat([pd.DataFrame(columns, wide.index), others], axis=1)[decided[:, stage]])
     return pd.concat(stages).sort_values(["episode", "stage"], ignore_index=True)
+
+
+def _decisions(column: pd.Series) -> pd.Series:
+    """Numbers that are text only because some are missing must match those of the other stages."""
+    cells = without_markers(blanked(column, [""]))
+    return as_numbers(cells) if cells.count() < column.count() and cells.dtype != "category" else cells
+
+
+def _gains(
+    wide: pd.DataFrame, rewards: Sequence[Hashable | None], last: Codes, blank: str | None
+) -> tuple[Array, Flags]:
+    """(patient, stage) rewards, and whether each patient's last decision is terminal."""
+    given = {stage: one for stage, one in enumerate(rewards) if one is not None}
+    gains = np.zeros((len(wide), len(rewards)))
+    for stage, name in given.items():
+        gains[:, stage] = numbers(without_markers(pick(wide, name)))
+    is_blank = np.isnan(gains[:, max(given)])
+    skipped = np.where(np.arange(len(rewards)) > last[:, None], gains, 0)
+    ends = ~is_blank | (blank != "dropout")
+    counts_as_zero = blank is not None or len(given) > 1
+    gains[np.arange(len(wide)), last] += ends * (np.nansum if counts_as_zero else np.sum)(skipped, axis=1)
+    if blank is None and is_blank.any():
+        outcome = "Where the stage was skipped it counts as 0, which biases a fit if patients dropped out"
+        outcome = outcome if counts_as_zero else "A fit needs that outcome"
+        warnings.warn(
+            f"Column {given[max(given)]!r} is blank for {is_blank.sum():,} patients: row "
+            f"{listed(wide.index[is_blank], 3)}. {outcome}. "
+            "Give blank='dropout' (--blank dropout) to truncate their episodes, or blank='end' if nothing "
+            "followed.",
+            DataWarning,
+            stacklevel=3,
+        )
+    return gains, ends

@@ -103,7 +103,9 @@ def test_noise_keeps_its_size_and_correlation_where_it_was_seen():
     for place, size in ((-0.5, 0.1), (0.5, 1.0)):
         states, zeros = np.c_[place + rng.uniform(-0.4, 0.4, 2000), x[:2000, 1]], np.zeros(2000, dtype=int)
         noise = (
-            dynamics.next_states(states, dynamics.forecast(states, zeros, zeros), rng.random((2000, 3)))
+            dynamics.next_states(
+                states, zeros, dynamics.forecast(states, zeros, zeros), rng.random((2000, 3))
+            )
             - states
         )
         assert_allclose(noise.std(0), [size, 2 * size], rtol=0.15)
@@ -115,7 +117,7 @@ def test_noise_does_not_carry_a_bounded_column_out_of_its_range():
     days = rng.integers(8, size=500).astype(float)
     dynamics = learned(steps(days, (days + rng.integers(-2, 3, 500)).clip(0, 7), days))
     expected = dynamics.forecast(days[:, None], zeros, zeros)
-    following = dynamics.next_states(days[:, None], expected, rng.random((500, 2)))
+    following = dynamics.next_states(days[:, None], np.zeros(500, int), expected, rng.random((500, 2)))
     assert (following.min(), following.max()) == (0, 7)
 
 

@@ -17,7 +17,7 @@ from nested_q._tables.writing import write_table
 from nested_q.cli import _inputs, main
 
 pytestmark = pytest.mark.filterwarnings("ignore::nested_q.DataWarning")
-ROLES = dict.fromkeys(["next_state", "subject"]) | {
+ROLES = dict.fromkeys(["next_state", "subject", "categorical", "missing", "date_format"]) | {
     "episode": "patient",
     "time": "week",
     "state": ["age", "male", "dose_mg", "urine"],
@@ -103,6 +103,11 @@ TEXTS = {
     "month names": lambda f: text(dated(f, "%d-%b-%Y")),
     "write.csv": lambda f: text(f, index=True, na_rep="NA", quoting=csv.QUOTE_NONNUMERIC),
     "write.table": lambda f: text(f, index=True, index_label=False, sep="\t"),
+    "write.table's spaces": lambda f: text(
+        f, index=True, index_label=False, sep=" ", na_rep="NA", quoting=csv.QUOTE_NONNUMERIC
+    ),
+    "SAS": lambda f: text(dated(f, "%d%b%Y:08:30:00"), na_rep="."),
+    "SQL": lambda f: text(f, na_rep="NULL", sep=";", decimal=","),
     "trailing separators": lambda f: text(f).replace("\n", ",\n").replace(",\n", "\n", 1),
     "other order": lambda f: text(f.iloc[::-1, ::-1]),
 }
@@ -114,7 +119,7 @@ def read(path, **form):
 
 
 def assert_same(found, clean):
-    expected = nq.Transitions.from_frame(clean, **ROLES)
+    expected = nq.Transitions.from_frame(clean, **{name: one for name, one in ROLES.items() if one})
     assert (found.action_labels, found.group_labels) == (expected.action_labels, expected.group_labels)
     for name in ("states", "next_states", "actions", "rewards", "terminals", "groups", "episodes"):
         assert_array_equal(getattr(found, name), getattr(expected, name), name)
@@ -150,10 +155,10 @@ def test_other_formats(clean, tmp_path):
 def test_what_is_ambiguous_is_refused_with_its_option(content, message, option, expected, tmp_path):
     (path := tmp_path / "table.csv").write_bytes(content)
 
-    def states(**form):
-        frame = read_table(path, ["t", "x"], Format(**form), time="t").assign(e=0, a=0, r=0)
+    def states(date_format=None, **form):
+        frame = read_table(path, ["t", "x"], Format(**form)).assign(e=0, a=0, r=0)
         return nq.Transitions.from_frame(
-            frame, episode="e", time="t", state="x", action="a", reward="r"
+            frame, episode="e", time="t", state="x", action="a", reward="r", date_format=date_format
         ).states
 
     with pytest.raises(nq.DataError, match=message):
@@ -188,11 +193,32 @@ def test_a_label_with_stray_punctuation_gets_a_notice(clean):
     strayed = clean.copy()
     strayed.loc[7, "dose_change"] += "."
     with pytest.warns(nq.DataWarning, match="look alike"):
-        data = nq.Transitions.from_frame(strayed, **ROLES)
+        data = nq.Transitions.from_frame(strayed, **{name: one for name, one in ROLES.items() if one})
     assert len(data.action_labels) == clean["dose_change"].nunique() + 1
 
 
-@pytest.mark.parametrize("name", ["table.xlsx", "table.parquet", "table.csv.gz", "table.xls"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"table.{end}"
+        for end in [
+            "xlsx",
+            "parquet",
+            "csv.gz",
+            "xls",
+            "feather",
+            "dta",
+            "sav",
+            "xpt",
+            "sas7bdat",
+            "rds",
+            "zip",
+            "csv.xz",
+            "csv.bz2",
+            "dta.gz",
+        ]
+    ],
+)
 def test_a_damaged_file_gets_one_line(name, tmp_path):
     (tmp_path / name).write_bytes(b"\x1f\x8b\x08 not what its name says")
     result = CliRunner().invoke(
@@ -242,7 +268,9 @@ def test_a_wide_trial_becomes_one_row_for_each_decision(tmp_path, monkeypatch):
         main, "wide-to-long wide.csv --action a1,a2 --reward y --state response ,o1 --out long.csv"
     )
     pd.testing.assert_frame_equal(pd.read_csv("long.csv"), long, check_dtype=False)
-    both = nq.wide_to_long(WIDE.assign(y1=[1, 2], y=[5, None]), action=["a1", "a2"], reward=["y1", "y"])
+    both = nq.wide_to_long(
+        WIDE.assign(y1=[1, 2], y=[5, None]), action=["a1", "a2"], reward=["y1", "y"], blank="end"
+    )
     assert both["reward"].tolist() == [1, 5, 2]
 
 

@@ -131,7 +131,7 @@ def test_empty_tables_repeated_columns_and_continuous_actions_are_refused(small)
 def test_imputation_is_explicit_and_counted(small):
     small.loc[101, ["level", "site"]] = None
     data = trial(small, impute="median")
-    assert_array_equal(data.states[1], [4.5, 0])
+    assert_array_equal(data.states[1], [3, 0])
     assert data.summary()["imputed"].tolist() == [2, 0]
 
 
