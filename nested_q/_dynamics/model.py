@@ -121,7 +121,7 @@ class Dynamics:
         lowest, highest = (self.units.from_background(end, groups) for end in (self._lowest, self._highest))
         # A change of units rounds, which must not put a logged extreme outside.
         rounding = 1e-9 * (highest - lowest) * self.units.differ
-        return ((states < lowest - rounding) | (states > highest + rounding)).any(1)
+        return np.any((states < lowest - rounding) | (states > highest + rounding), axis=1)
 
     def endings(self, expected: Forecast) -> Array:
         """(row, tree) draws of the probability that the episode ends."""

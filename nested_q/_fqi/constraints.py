@@ -37,7 +37,7 @@ class _Condition(NamedTuple):
     compare: Callable[[Any, Any], Any]
     value: float
 
-    def holds(self, values: Array) -> Flags:
+    def holds(self, values: Array | Codes) -> Flags:
         """A value that rounding has moved off the threshold is on it."""
         return self.compare(np.where(same_number(values, self.value), self.value, values), self.value)
 

@@ -101,7 +101,10 @@ def test_a_long_table_reads_back(ending, tmp_path):
 
 
 def test_value_labels_that_haven_left_in_an_r_data_frame(tmp_path):
-    converter = rdata.conversion.to_r.ConverterFromPythonToR()
+    to_r = rdata.conversion.to_r
+    converter = to_r.ConverterFromPythonToR(
+        constructor_dict={**to_r.DEFAULT_CLASS_MAP, rdata.parser.RObject: lambda made, _: made}
+    )
 
     def with_attributes(values, **attributes):
         return replace(
