@@ -59,7 +59,9 @@ def _condition(condition: Any, schema: Schema) -> _Condition:
     if (known := levels[name]) is not None:
         _code(comparison, ("==", "!="), f"a comparison for the categories of {name!r}")
         value = _code(value, known, f"a label of {name!r}")
-    elif np.isnan(float(value) if isinstance(value, Real) else as_number(value)):
+    elif isinstance(value, str) and comparison in ("==", "!=") and pd.notna(as_number(value)):
+        value = as_number(value)  # As a table that holds its numbers as text spells it.
+    elif not isinstance(value, Real) or np.isnan(float(value)):
         raise ValueError(f"forbid compares the numbers of {name!r} with {value!r}. Give a number.")
     _code(comparison, list(COMPARISONS), "a comparison")
     return _Condition(position, COMPARISONS[comparison], float(value))

@@ -38,12 +38,8 @@ def test_value_labels_are_kept_where_a_label_is_wanted(ending, tmp_path):
 
 def test_sas_transport_files_and_r_data_frames(tmp_path):
     pyreadstat.write_xport(CODED.rename(columns=str.upper), "t.xpt")
-    rdata.write_rds(
-        "t.rds",
-        CODED.assign(a=pd.Categorical.from_codes([0, 1, 0], pd.Index(["high", "low"], dtype=object))).astype(
-            {"s": "string"}
-        ),
-    )
+    factor = pd.Categorical.from_codes([0, 1, 0], pd.Index(["high", "low"], dtype=object))
+    rdata.write_rds("t.rds", CODED[["x"]].assign(a=factor))
     for name, actions in (("t.xpt", [2, 1, 2]), ("t.rds", ["high", "low", "high"])):
         frame = read_table(tmp_path / name, CODED, Format())
         assert frame["a"].tolist() == actions
@@ -101,24 +97,15 @@ def test_a_long_table_reads_back(ending, tmp_path):
 
 
 def test_value_labels_that_haven_left_in_an_r_data_frame(tmp_path):
-    to_r = rdata.conversion.to_r
-    converter = to_r.ConverterFromPythonToR(
-        constructor_dict={**to_r.DEFAULT_CLASS_MAP, rdata.parser.RObject: lambda made, _: made}
-    )
+    def r_vector(values, attributes):
+        classes = {rdata.parser.RObject: lambda made, _: made}
+        converter = rdata.conversion.ConverterFromPythonToR(constructor_dict=classes)
+        made = converter.convert_to_r_object(np.array(values))
+        attributes = converter.convert_to_r_attributes(attributes)
+        return replace(made, attributes=attributes, info=replace(made.info, attributes=True, object=True))
 
-    def with_attributes(values, **attributes):
-        return replace(
-            made := converter.convert_to_r_object(np.array(values)),
-            attributes=converter.convert_to_r_attributes(
-                {name: np.array(one) if isinstance(one, list) else one for name, one in attributes.items()}
-            ),
-            info=replace(made.info, attributes=True),
-        )
-
-    data = converter.convert_to_r_data(CODED[["a"]])
-    labels = with_attributes([1.0, 2.0], names=["low", "high"])
-    data.object.value[0] = with_attributes(
-        CODED["a"], labels=labels, **{"class": ["haven_labelled", "double"]}
-    )
+    data = rdata.conversion.convert_python_to_r_data(CODED[["a"]])
+    labels = r_vector([1.0, 2.0], {"names": np.array(["low", "high"])})
+    data.object.value[0] = r_vector(CODED["a"], {"labels": labels, "class": "haven_labelled"})
     rdata.unparser.unparse_file(tmp_path / "t.rds", data)
     assert read_table(tmp_path / "t.rds", ["a"], Format())["a"].tolist() == ["high", "low", "high"]
