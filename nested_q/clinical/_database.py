@@ -26,18 +26,22 @@ _COLUMNS = {
     "hosp/emar": "subject_id emar_id pharmacy_id charttime medication event_txt",
     "hosp/emar_detail": "emar_id parent_field_ordinal dose_given dose_given_unit product_description",
     "icu/icustays": "subject_id hadm_id stay_id intime outtime",
-    "icu/inputevents": "subject_id itemid starttime endtime amount amountuom patientweight",
+    "icu/inputevents": (
+        "subject_id itemid starttime endtime amount amountuom patientweight ordercomponenttypedescription"
+    ),
     "icu/procedureevents": "subject_id itemid starttime endtime",
     "icu/chartevents": "subject_id itemid charttime storetime valuenum",
 }
 _CHART = "icu/chartevents"
+_OPTIONAL = {_CHART: "storetime", "icu/inputevents": "ordercomponenttypedescription"}
+"""Columns that an extract may lack. The cohort flow counts the records that are used without them."""
 _TYPES = {
     **dict.fromkeys(["subject_id", "hadm_id", "stay_id", "pharmacy_id", "itemid"], "BIGINT"),
     **dict.fromkeys(["anchor_age", "anchor_year", "icd_version", "hospital_expire_flag"], "INTEGER"),
     **dict.fromkeys(["valuenum", "amount", "patientweight"], "DOUBLE"),
 }
 _MACROS = f"""
-    CREATE MACRO hours(since, until) AS epoch(until - since) / 3600;
+    CREATE MACRO hours(since, until) AS epoch(until::TIMESTAMP - since::TIMESTAMP) / 3600;
     CREATE MACRO step_of(hour) AS floor(hour / {STEP_HOURS})::INTEGER;
     CREATE MACRO matches(text, pattern) AS coalesce(regexp_matches(text, pattern, 'i'), false);
 """
@@ -91,8 +95,8 @@ class Database:
                 pattern, header=True, all_varchar=True, sep=",", quotechar='"', escapechar='"'
             )
         present = {column.lower() for column in source.columns}
-        if name == _CHART and "storetime" not in present:
-            source, present = source.project("*, NULL AS storetime"), {*present, "storetime"}
+        if (optional := _OPTIONAL.get(name)) and optional not in present:
+            source, present = source.project(f"*, NULL AS {optional}"), {*present, optional}
         if missing := [column for column in wanted if column not in present]:
             raise DataError(f"{path} has no column {listed(missing)}.")
         source.project(", ".join(map(_typed, wanted))).create_view(f"{Path(name).name}_file")

@@ -60,6 +60,7 @@ class Treatment(_Entry, frozen=True):
     inputs: frozenset[int] = frozenset()
     procedures: frozenset[int] = frozenset()
     orders: str | None = None
+    unless_diluent: bool = False
 
 
 class Diagnosis(_Entry, frozen=True):

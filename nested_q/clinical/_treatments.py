@@ -28,23 +28,28 @@ _ORAL = """
             WHEN matches(event_txt, $not_given) THEN 'left out: not given'
             WHEN bool_or(by_mouth) IS NULL THEN 'left out: unknown route'
             WHEN count(converted) < count(given) THEN 'left out: unknown unit'
-        END AS fault
+        END AS fault, false AS may_be_diluent
     FROM parts WHERE by_mouth IS NOT false GROUP BY subject_id, name, emar_id, charttime, event_txt
 """
 _INPUTS = """
     SELECT subject_id, given_items.name, starttime, endtime, amount * if(most IS NULL, 1, factor),
-        if(most IS NOT NULL AND factor IS NULL AND amount > 0, 'left out: unknown unit', NULL)
+        CASE
+            WHEN unless_diluent AND matches(ordercomponenttypedescription, '^mixed solution')
+                THEN 'left out: the diluent of a drug'
+            WHEN most IS NOT NULL AND factor IS NULL AND amount > 0 THEN 'left out: unknown unit'
+        END,
+        unless_diluent AND ordercomponenttypedescription IS NULL
     FROM inputevents JOIN given_items USING (itemid) JOIN given USING (name)
     LEFT JOIN units ON units.name = given_items.name AND unit = lower(replace(amountuom, '.', ''))
     WHERE source = 'inputevents'
 """
 _PROCEDURES = """
-    SELECT subject_id, name, starttime, endtime, 1, NULL
+    SELECT subject_id, name, starttime, endtime, 1, NULL, false
     FROM procedureevents JOIN given_items USING (itemid) WHERE source = 'procedureevents'
 """
 # An order with no stop runs until its admission ends.
 _ORDERS = """
-    SELECT subject_id, name, starttime, coalesce(stoptime, dischtime), 1, NULL
+    SELECT subject_id, name, starttime, coalesce(stoptime, dischtime), 1, NULL, false
     FROM prescriptions JOIN named_drugs USING (drug)
     LEFT JOIN (SELECT hadm_id, dischtime FROM admissions) USING (hadm_id)
     WHERE source = 'prescriptions' AND matches(route, $oral_route)
@@ -52,7 +57,7 @@ _ORDERS = """
 _JUDGED = f"""
     CREATE TABLE courses AS
     SELECT name, first_row, steps, hours(intime, starttime) AS began, hours(intime, endtime) AS ended,
-        amount, coalesce(most, 1) AS cap, coalesce(amount > most, false) AS is_capped,
+        amount, coalesce(most, 1) AS cap, coalesce(amount > most, false) AS is_capped, may_be_diluent,
         CASE
             WHEN records.fault IS NOT NULL THEN records.fault
             WHEN began IS NULL OR ended IS NULL THEN 'left out: no time'
@@ -102,8 +107,9 @@ def _define(database: Database, items: Items) -> None:
     doses, treatments = items.doses.items(), items.treatments.items()
     database.define(
         "given",
-        "name VARCHAR, most DOUBLE",
-        [(name, dose.most) for name, dose in doses] + [(name, None) for name in items.treatments],
+        "name VARCHAR, most DOUBLE, unless_diluent BOOL",
+        [(name, dose.most, False) for name, dose in doses]
+        + [(name, None, entry.unless_diluent) for name, entry in treatments],
     )
     database.define(
         "units",
@@ -147,7 +153,7 @@ def read_treatments(
         _JUDGED, oral_route=items.oral_route, oral_product=items.oral_product, not_given=items.not_given
     )
     counts = database.frame(
-        "SELECT name, verdict, count(*), count_if(is_capped) FROM courses "
+        "SELECT name, verdict, count(*), count_if(is_capped), count_if(may_be_diluent) FROM courses "
         "GROUP BY ALL ORDER BY ALL NULLS FIRST"
     )
 
@@ -156,17 +162,19 @@ def read_treatments(
 
     state = []
     for name in (*items.doses, *items.treatments):
-        for _, verdict, count, capped in counts[counts["name"] == name].itertuples(index=False):
+        for _, verdict, count, capped, unsure in counts[counts["name"] == name].itertuples(index=False):
             flow.add(name, "used" if pd.isna(verdict) else verdict, count)
             flow.add(name, "of them out of range, so capped", capped * pd.isna(verdict))
+            flow.add(name, "of them with no order component, so perhaps a diluent", unsure * pd.isna(verdict))
         before = by_row(_STEP_BEFORE, name)
         if name in items.doses:
             state.append(before.set_axis([f"{name}_{items.doses[name].unit}", f"{name}_hours"], axis=1))
         else:
             state.append((before["hours"] > 0).astype(int).rename(name))
+    # Not a semi join, which DuckDB 1.1 gets wrong under these two inequalities.
     recorded = database.frame(
-        "SELECT stay_id FROM stays SEMI JOIN emar "
-        "ON emar.subject_id = stays.subject_id AND charttime >= intime AND charttime < outtime"
+        "SELECT DISTINCT stay_id FROM stays JOIN emar USING (subject_id) "
+        "WHERE charttime >= intime AND charttime < outtime"
     )
     given = {
         "given_iv_meq": by_row(_STARTED, "potassium_iv")["amount"],

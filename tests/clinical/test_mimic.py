@@ -133,6 +133,33 @@ def test_treatments_of_the_step_before(read):
     assert not table[["loop_diuretics", "beta_blockers", "oral_recorded"]].any(axis=None)
 
 
+@pytest.mark.parametrize("has_component", [True, False])
+def test_dextrose_that_carries_a_drug_is_no_treatment(tmp_path, has_component):
+    inputs = [infusion(1, 2, 100, itemid=220949), infusion(7, 8, 500, itemid=225823)]
+    path = mimic_tables.write(tmp_path, inputevents=inputs) / "icu/inputevents.csv.gz"
+    if has_component:
+        components = ["Mixed solution", "Main order parameter"]
+        pd.read_csv(path).assign(ordercomponenttypedescription=components).to_csv(path, index=False)
+    cohort = read_mimic(tmp_path)
+    assert cohort.table["dextrose"].tolist() == [0, not has_component, 1, 0]
+    assert counts(cohort, "dextrose") == (
+        {"used": 1, "left out: the diluent of a drug": 1}
+        if has_component
+        else {"used": 2, "of them with no order component, so perhaps a diluent": 2}
+    )
+
+
+def test_the_items_hold_every_preparation_that_the_dictionary_lists(mimic_demo):
+    listed, items = pd.read_csv(mimic_demo / "icu/d_items.csv.gz"), _items.read_items(None)
+    listed = listed[listed["category"].isin(["Medications", "Fluids/Intake"])]
+    for name, pattern in {
+        "dextrose": "Dextrose|D5",
+        "calcium_blockers": "dipine|Diltiazem|Verapamil",
+        "vasopressors": "phrine|Vasopressin|Dopamine|Angiotensin",
+    }.items():
+        assert items.treatments[name].inputs == set(listed["itemid"][listed["label"].str.contains(pattern)])
+
+
 def test_death_ends_a_stay_and_unusable_stays_are_counted(read):
     stays = [{}, {"stay_id": 101, "intime": 30, "outtime": 40}, {"stay_id": 102, "outtime": None}]
     cohort = read(icustays=[*stays, {"stay_id": 103, "subject_id": 2}], admissions=[{"deathtime": 11}])
@@ -258,6 +285,9 @@ def test_the_demo_has_its_known_counts(mimic_demo):
     assert (iv.between(0, 20, "right").sum(), (iv > 20).sum(), ((iv > 0) & (oral > 0)).sum()) == (148, 94, 2)
     assert ((iv == 0) & (oral > 0)).sum() == 33 + 1  # One is oral by its order alone.
     assert len({*table.attrs["roles"]["state"], "chronic_kidney_disease"} - {"days_in_icu"}) == 61
+    assert (
+        counts(cohort, "dextrose")["left out: the diluent of a drug"] > 5 * counts(cohort, "dextrose")["used"]
+    )
     train, test = (table.loc[part.index, "subject_id"] for part in cohort.transitions().split())
     assert not set(train) & set(test)
 
