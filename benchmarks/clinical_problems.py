@@ -93,7 +93,7 @@ class ClinicalProblem:
         )
 
     def value(self, policy: nq.NFQI | Callable[[pd.DataFrame, str], ArrayLike], **options: Any) -> pd.Series:
-        """Each group's value of a policy, which is asked about 10,000 states a group at most.
+        """Each group's value of a policy, which is asked about some 10,000 states a group at most.
 
         Args:
             policy: A fitted model, or a function from a frame of states and one group's label to action

@@ -33,7 +33,9 @@ class SolvableEnv(BatchedEnv):
     """The names of the logging policies."""
 
     nodes: Array
-    """The observations at which `value` needs a policy: equally many for each latent state, in its order."""
+    """The observations at which `value` needs a policy, in the order of their latent states."""
+    _node_counts: Actions
+    """How many of them each latent state has."""
     _start_probabilities: Array
 
     @abstractmethod
@@ -75,8 +77,12 @@ class SolvableEnv(BatchedEnv):
                 f"For each of the {len(self.nodes)} nodes, give an action from 0 to {actions[-1]}, "
                 f"or {len(actions)} probabilities that add up to 1."
             )
-        by_latent = probabilities.reshape(len(self._start_probabilities), -1, len(actions)).mean(1)
+        by_latent = np.add.reduceat(probabilities, self._first_nodes) / self._node_counts[:, None]
         return float(self._start_probabilities @ self._iterate(lambda q: (by_latent * q).sum(1)))
+
+    @property
+    def _first_nodes(self) -> Actions:
+        return self._node_counts.cumsum() - self._node_counts
 
     @cached_property
     def _optimal_values(self) -> Array:
@@ -84,7 +90,7 @@ class SolvableEnv(BatchedEnv):
 
     def _iterate(self, choose: Callable[[Array], Array]) -> Array:
         start = np.zeros(len(self._start_probabilities))
-        backup = self._backup(self.nodes[:: len(self.nodes) // len(start)])
+        backup = self._backup(self.nodes[self._first_nodes])
 
         def residual(values: Array) -> Array:
             return choose(backup(values)) - values

@@ -63,11 +63,12 @@ class NestedClusters(SolvableEnv):
         """(cluster, action, successor), if the stay goes on."""
         self._survival = expit(_SURVIVAL - 0.3 * difference - world.severity[:, None] + effects)
         """(cluster, action), if it ends."""
+        self._node_counts = np.full(_CLUSTERS, _NODES_PER_CLUSTER)
         self._start_probabilities = world.shares
 
     @cached_property
     def nodes(self) -> Array:  # type: ignore[override]
-        return self._measure(np.arange(_CLUSTERS).repeat(_NODES_PER_CLUSTER), np.random.RandomState(1))
+        return self._measure(np.arange(_CLUSTERS).repeat(self._node_counts), np.random.RandomState(1))
 
     def _measure(self, clusters: Actions, rng: np.random.Generator | np.random.RandomState) -> Array:
         return _world().centres[clusters] + self.noise * rng.standard_normal((len(clusters), _COLUMNS))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache, cached_property
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -14,6 +14,7 @@ from ._batched import Actions, Array, require_share, vectorized
 from ._solvable import Backup, SolvableEnv, draw
 
 _COLUMNS, _NUISANCE_FACTORS = 40, 4
+_NOISE_SOURCES = _COLUMNS + _NUISANCE_FACTORS
 _SKEWED, _SKEW = slice(None, None, 3), 0.4
 _FLUID, _VASOPRESSOR = np.indices((5, 5)).reshape(2, -1) / 4
 _START_MEAN, _START_SD = np.array([0.4, -0.8]), np.array([1.0, 0.7])
@@ -22,7 +23,8 @@ _LIMIT = 3.0
 """No expected next value lies beyond it, so the grid reaches nearly four standard deviations further."""
 _AXIS = np.linspace(-4.8, 4.8, 33)
 _GRID = np.stack(np.meshgrid(_AXIS, _AXIS, indexing="ij"), -1).reshape(-1, 2)
-_NODES_PER_POINT = 9
+_PAIRS = 1 + (3900 * softmax(-0.5 * ((_GRID - [0.2, -0.2]) ** 2).sum(1))).round().astype(np.int64)
+"""Of nodes at each grid point: about 10,000 nodes in all, most of them where patients are."""
 _REWARDS: Array = np.array([-1.0, 0.0, 1.0])
 """Of death, staying and discharge."""
 
@@ -36,8 +38,8 @@ class NestedTwoDoses(SolvableEnv):
 
     The 40 columns mix these two with four factors and with noise, all new at each step, and every third
     column is skewed. The two can be recovered exactly, so the columns are Markov and have one Q*.
-    Expectations are sums over a 33 × 33 grid of the two, and `nodes` holds 9 fixed observations of each
-    grid point, over which `value` averages a policy.
+    Expectations are sums over a 33 × 33 grid of the two, and `nodes` holds fixed observations of each
+    grid point, in pairs of opposite noise, over which `value` averages a policy.
 
     Args:
         impairment: The share of the vasopressor's clearance that is lost. 0 is the background, and 0.6 the
@@ -55,11 +57,13 @@ class NestedTwoDoses(SolvableEnv):
         self.impairment = impairment
         self.observation_space = Box(-np.inf, np.inf, (_COLUMNS,), np.float64)
         self.action_space = Discrete(len(_FLUID))
+        self._node_counts = 2 * _PAIRS
         self._start_probabilities = softmax(-0.5 * (((_GRID - _START_MEAN) / _START_SD) ** 2).sum(1))
 
     @cached_property
     def nodes(self) -> Array:  # type: ignore[override]
-        return _measure(_GRID.repeat(_NODES_PER_POINT, 0), np.random.RandomState(1))
+        noise = np.random.RandomState(1).standard_normal((_PAIRS.sum(), _NOISE_SOURCES))
+        return _mix(_GRID.repeat(self._node_counts, 0), np.kron(noise, [[1], [-1]]))
 
     def _expected_next(self, states: Array) -> Array:
         """(variable, row, action)"""
@@ -126,9 +130,13 @@ def _mixing() -> _Mixing:
     return _Mixing(signal, nuisance - nuisance @ readout @ signal, readout)
 
 
-def _measure(latent: Array, rng: np.random.Generator | np.random.RandomState) -> Array:
+def _measure(latent: Array, rng: np.random.Generator) -> Array:
+    return _mix(latent, rng.standard_normal((len(latent), _NOISE_SOURCES)))
+
+
+def _mix(latent: Array, noise: NDArray[Any]) -> Array:
     signal, nuisance, _ = _mixing()
-    states = latent @ signal + rng.standard_normal((len(latent), len(nuisance))) @ nuisance
+    states = latent @ signal + noise @ nuisance
     states[:, _SKEWED] = np.exp(_SKEW * states[:, _SKEWED])
     return states
 

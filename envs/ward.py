@@ -59,6 +59,7 @@ class NestedWard(SolvableEnv):
         self.diabetic = diabetic
         self.observation_space, self.action_space = MultiDiscrete(np.array(_LEVELS)), Discrete(_ACTIONS)
         self.nodes = _STATES[_GOES_ON]
+        self._node_counts = np.ones(len(self.nodes), np.int64)
         glucose = [0.01, 0.05, 0.15, 0.6, 0.19] if diabetic else [0.05, 0.15, 0.6, 0.15, 0.05]
         chances = ([0.25, 0.5, 0.25], [0.25, 0.5, 0.25], [0.2, 0.8], glucose, np.eye(_ACTIONS)[0])
         start = _joint(chances)[_GOES_ON]

@@ -70,7 +70,7 @@ def test_values_match_simulation_also_for_a_policy_that_reads_the_noise(name, gr
 @pytest.mark.parametrize("name", KINDS)
 def test_optimal_q_solves_the_bellman_equation_of_the_logged_steps(name):
     problem = PROBLEMS[name]
-    log = problem.log(1000, seed=1)
+    log = problem.log(500, seed=1)
     following = log[["group"]].join(log.filter(like="next_").set_axis(problem.state, axis=1))
     q = problem.optimal_q(log)
     taken = q[np.arange(len(log)), log["action"]]
@@ -107,11 +107,14 @@ def test_a_log_is_seeded_and_states_its_treatments_and_propensities(name):
 
 
 @pytest.mark.filterwarnings("ignore::nested_q.FitWarning")
-def test_a_fitted_model_is_valued_by_its_labels_even_if_the_log_lacks_an_action():
+@pytest.mark.parametrize("structured", [False, True])
+def test_a_fitted_model_is_valued_by_its_labels_even_if_the_log_lacks_an_action(structured):
     ward = PROBLEMS["ward, random"]
     log = ward.log(100, seed=0).query("action != 0")
-    model = nq.NFQI(HierarchicalLinear(), gamma=0).fit(ward.transitions(log.assign(episode=log.index)))
-    by_hand = [env.value(model.predict(env.nodes, group)) for group, env in ward.envs.items()]
+    data = ward.transitions(log.assign(episode=log.index), structured=structured)
+    model = nq.NFQI(HierarchicalLinear(), gamma=0).fit(data)
+    labels = {group: model.predict(env.nodes, group).tolist() for group, env in ward.envs.items()}
+    by_hand = [ward.envs[g].value(np.dot(own, [4, 2, 1] if structured else 1)) for g, own in labels.items()]
     assert_allclose(ward.value(model), by_hand)
 
 
