@@ -48,7 +48,7 @@ def are_padded(spelled: pd.Series) -> bool:
 def twins(spelled: pd.Series) -> list[str]:
     """Of numbers, those that differ only in their trailing zeros, as 250.1 and 250.10 do."""
     decimals = spelled[spelled.str.contains(".", regex=False)].drop_duplicates().sort_values()
-    return decimals[decimals.astype(float).duplicated(keep=False).to_numpy()].tolist()
+    return decimals[decimals.str.rstrip("0").duplicated(keep=False).to_numpy()].tolist()
 
 
 def blanked(column: pd.Series, codes: Collection[Any]) -> pd.Series:

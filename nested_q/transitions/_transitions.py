@@ -101,7 +101,7 @@ class Transitions:
             subject=subject,
             categorical=as_list(categorical),
             impute=impute,
-            missing=missing,
+            missing=() if missing is None else missing,
             scale_within_groups=as_list(scale_within_groups),
             date_format=date_format,
         )

@@ -63,6 +63,7 @@ def test_a_word_in_a_lab_is_refused_until_it_is_declared(read, word):
 def test_numbers_held_as_text_are_numbers_unless_they_are_a_few_codes():
     with pytest.warns(nq.DataWarning, match="numbers as text"):
         assert_array_equal(from_frame(table(LAB.astype(str))).states[:, 0], LAB)
+    assert from_frame(table(["-0.0", "0.0", "."]), impute="median").states.tolist() == [[0]] * 3
     assert from_frame(table(["1", "2", "3"])).schema.columns[0].levels == ("1", "2", "3")
     with pytest.warns(nq.DataWarning, match="counts as .* categories"):
         from_frame(table(pd.Categorical(LAB)))
