@@ -41,6 +41,8 @@ def sort_key(label: Any) -> tuple[str, Any]:
 
 def identities(column: pd.Series) -> Codes:
     """Codes that depend neither on the order of the rows, nor on whether numbers were read as text."""
+    if column.dtype.kind in "iuf":
+        return pd.factorize(complete(column), sort=True)[0]
     first_seen, values = pd.factorize(complete(column))
     ids = values.tolist()
     keys: list[Any] = [sort_key(plain(value)) for value in ids]
