@@ -4,6 +4,7 @@ import ast
 from dataclasses import replace
 
 import numpy as np
+import ope_examples as ex
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -12,10 +13,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import nested_q as nq
+from nested_q._fqi import resources
 from nested_q._fqi.backups import Maximum
+from nested_q.approximators import HierarchicalLinear
+from nested_q.model import _checkpoint
 from nested_q.model._estimator import fitted
 
 every_class = pytest.mark.parametrize("approximator", QUICK.values(), ids=QUICK)
+# The CPU twins keep these tests themselves in working order on machines without a GPU.
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+every_class_on_cuda = pytest.mark.parametrize(
+    ("device", "name"), [("cpu", "linear"), *(pytest.param("cuda", n, marks=pytest.mark.cuda) for n in QUICK)]
+)
 META = torch.device("meta")
 
 
@@ -113,3 +122,95 @@ def test_cuda_agrees_with_the_cpu_and_its_files_load_there(approximator, scheme,
     assert found.sd.mean() == pytest.approx(expected.sd.mean(), rel=0.15)
     gpu.save(tmp_path / "m.nq")
     assert_allclose(nq.load(tmp_path / "m.nq", device="cpu").posterior(frame).draws, found.draws, atol=1e-4)
+
+
+def distance(found, expected):
+    """Between two posteriors' means, in standard deviations."""
+    return np.mean(np.abs(found.mean - expected.mean) / expected.sd)
+
+
+@every_class_on_cuda
+def test_single_precision_on_a_device_agrees_with_double_on_the_cpu(device, name, monkeypatch):
+    frame, model = trial_table(200), nq.NFQI(QUICK[name], gamma=0.5, draws=64, device="cpu")
+    expected = model.fit(trial(frame)).posterior(frame)
+    monkeypatch.setattr(resources, "_FEWEST_FOR_SINGLE", 0)
+    assert resources.precision(QUICK["linear"], trial(frame), 64, 2, model.tol) == torch.float32
+    found = model.set_params(device=device).fit(trial(frame)).posterior(frame)
+    assert (model.converged_, fitted(model).q.device.type) == (True, device)
+    assert distance(found, expected) < 0.4
+    assert found.sd.mean() == pytest.approx(expected.sd.mean(), rel=0.2)
+
+
+@on_each_device
+def test_nuts_on_a_device_agrees_with_the_fast_route_and_leaves_its_generator_alone(device):
+    frame, generator = trial_table(120), torch.cuda if device == "cuda" else torch
+    state, nuts = generator.get_rng_state(), HierarchicalLinear(inference="nuts", samples=10, chains=1)
+    found, expected = (
+        nq.NFQI(approximator, gamma=0, device=own).fit(trial(frame, state="level")).posterior(frame)
+        for approximator, own in ((nuts, device), (HierarchicalLinear(), "cpu"))
+    )
+    assert distance(found, expected) < 0.6
+    assert torch.equal(generator.get_rng_state(), state)
+
+
+@every_class_on_cuda
+def test_fqe_on_a_device_matches_dynamic_programming(device, name):
+    options = {"estimators": ["fqe", "wdr"], "approximator": QUICK[name], "draws": 16, "device": device}
+    table = nq.ope.evaluate(ex.sample(1500), ex.lookup(ex.POLICY), ex.lookup(ex.BEHAVIOR), **options)
+    assert_allclose(table["value"], ex.VALUE, atol=0.1)
+
+
+def interrupted(model, path, monkeypatch):
+    """Just after its first checkpoint."""
+    write = _checkpoint.Checkpoint.write_if_due
+
+    def write_and_stop(checkpoint, fitting):
+        write(checkpoint, fitting)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_checkpoint.Checkpoint, "write_if_due", write_and_stop)
+        with pytest.raises(KeyboardInterrupt):
+            model.fit(trial(), checkpoint=path)
+
+
+@every_class_on_cuda
+def test_a_fit_on_a_device_resumes_to_the_same_result(device, name, tmp_path, monkeypatch):
+    model, frame = nq.NFQI(QUICK[name], gamma=0.6, draws=32, device=device), trial_table()
+    expected = model.fit(trial()).posterior(frame)
+    interrupted(model, tmp_path / "work", monkeypatch)
+    found = model.fit(trial(), checkpoint=tmp_path / "work").posterior(frame)
+    # CUDA adds in no fixed order, and a rounding can flip a tree's split.
+    assert distance(found, expected) <= (0 if device == "cpu" else 0.3 if name == "forest" else 0.02)
+
+
+@pytest.mark.cuda
+def test_a_checkpoint_from_a_gpu_is_refused_on_the_cpu(tmp_path, monkeypatch):
+    model = nq.NFQI(QUICK["linear"], gamma=0.6, draws=8)
+    interrupted(model, tmp_path / "work", monkeypatch)
+    with pytest.raises(nq.ModelFileError, match="begun on cuda"):
+        model.set_params(device="cpu").fit(trial(), checkpoint=tmp_path / "work")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it pretends that there is a GPU")
+def test_a_checkpoint_knows_what_auto_meant_where_it_was_written(tmp_path, monkeypatch):
+    model = nq.NFQI(QUICK["linear"], gamma=0.6, draws=8)
+    interrupted(model, tmp_path / "cpu", monkeypatch)
+    with monkeypatch.context() as with_gpu:
+        with_gpu.setattr(_checkpoint, "resolve_device", lambda name: torch.device("cuda"))
+        interrupted(model, tmp_path / "cuda", monkeypatch)
+        with pytest.warns(nq.FitWarning, match="begun on the CPU, and goes on there"):
+            model.fit(trial(), checkpoint=tmp_path / "cpu")
+    with pytest.raises(nq.ModelFileError, match="begun on cuda, and this one would run on cpu"):
+        model.fit(trial(), checkpoint=tmp_path / "cuda")
+
+
+def test_compare_leaves_each_models_device_to_the_worker_that_fits_it():
+    models = {
+        device: nq.NFQI(QUICK["linear"], gamma=0.5, draws=8, device=device) for device in ("cuda:99", "auto")
+    }
+    with pytest.warns(nq.FitWarning, match="no such GPU"):
+        result = nq.compare(models, trial(trial_table(120)), folds=2, policy_value=QUICK["linear"], horizon=2)
+    assert result.table.groupby("model")["value"].count().to_dict() == {"auto": 2, "cuda:99": 0}
+    assert "over a horizon of 2 steps, gamma 0.5" in result.table.attrs["value"]
+    assert result.table.attrs["value"] in repr(result)
