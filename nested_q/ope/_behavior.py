@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
 from .._tables.columns import complete, numbers, refuse
@@ -25,6 +25,10 @@ from ._policies import as_table, in_order, query
 _SMOOTHING = 0.5
 """Rows that each action is given in advance, so that none is estimated to be impossible. It is Jeffreys'
 prior."""
+_MOST_BOOSTED = 4
+"""Actions. Beside a forest, boosting took 5 times as long with 8 of them, and 20 times with 25."""
+_LEAVES = (6, 30)
+"""Rows in a forest's leaves. Small ones suited a habit that differs by cluster, large ones a smooth one."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,20 @@ def _possible(column: pd.Series) -> Array:
     return values
 
 
-def _candidates(train: Log, test: Log, seed: int) -> Array:
-    """(candidate, row, action): each group's frequencies, a logistic regression and boosted trees."""
+def _classifiers(n_actions: int, seed: int) -> list[Any]:
+    """Boosting grows trees for each action, while one forest serves them all."""
+    boosted = HistGradientBoostingClassifier(
+        max_iter=60, max_leaf_nodes=8, l2_regularization=1.0, early_stopping=False, random_state=seed
+    )
+    forests = [
+        ExtraTreesClassifier(20, min_samples_leaf=leaf, max_features=0.5, random_state=seed)
+        for leaf in _LEAVES
+    ]
+    return [LogisticRegression(max_iter=500), *([boosted] if n_actions <= _MOST_BOOSTED else forests)]
+
+
+def _candidates(train: Log, test: Log, classifiers: list[Any]) -> Array:
+    """(candidate, row, action): each group's frequencies, and then the classifiers."""
     scaler = Scaler.learn(train.data.schema.columns, train.data.states)
     shape = len(train.data.group_labels), len(train.data.action_labels)
 
@@ -91,17 +107,13 @@ def _candidates(train: Log, test: Log, seed: int) -> Array:
 
     counts = np.full(shape, _SMOOTHING)
     np.add.at(counts, (train.data.groups, train.data.actions), 1)
-    candidates = np.stack(3 * [(counts / counts.sum(1, keepdims=True))[test.data.groups]])
+    frequencies = (counts / counts.sum(1, keepdims=True))[test.data.groups]
+    candidates = np.stack((1 + len(classifiers)) * [frequencies])
     if len(seen := np.unique(train.data.actions)) > 1:
-        trees = HistGradientBoostingClassifier(
-            max_iter=60, max_leaf_nodes=8, l2_regularization=1.0, early_stopping=False, random_state=seed
-        )
-        for probabilities, model in zip(
-            candidates[1:], (LogisticRegression(max_iter=500), trees), strict=True
-        ):
+        for probabilities, classifier in zip(candidates[1:], classifiers, strict=True):
             probabilities /= len(train.data)
-            fitted = model.fit(inputs(train), train.data.actions)
-            probabilities[:, seen] += (1 - 1 / len(train.data)) * fitted.predict_proba(inputs(test))
+            classifier.fit(inputs(train), train.data.actions)
+            probabilities[:, seen] += (1 - 1 / len(train.data)) * classifier.predict_proba(inputs(test))
     return candidates
 
 
@@ -127,9 +139,10 @@ def estimate(log: Log, seed: int) -> Array:
     References:
         van der Laan, Polley and Hubbard (2007), Super learner, Stat. Appl. Genet. Mol. Biol. 6(1).
     """
-    held_out = np.empty((3, *log.policy.shape))
+    classifiers = _classifiers(log.policy.shape[1], seed)
+    held_out = np.empty((1 + len(classifiers), *log.policy.shape))
     for train, test in log.folds(seed):
-        held_out[:, test] = _candidates(log[train], log[test], seed)
+        held_out[:, test] = _candidates(log[train], log[test], classifiers)
     probabilities, likelihoods = np.full(log.policy.shape, np.nan), log.taken(held_out)
     for group in np.unique(log.data.groups[~log.is_alone]):
         own = log.data.groups == group

@@ -12,6 +12,7 @@ from sklearn.base import clone
 
 from .. import approximators
 from .._fqi.backups import PolicyBackup
+from .._fqi.bellman import expectation
 from .._fqi.loop import Loop, fitting_context
 from .._fqi.problem import build_problem
 from .._fqi.qfunction import QFunction, chunks
@@ -63,9 +64,9 @@ class Fit:
         means = np.full((len(policies), self.q.n_draws, len(states)), np.nan)
         known = np.flatnonzero(np.isin(groups, self.groups))
         for rows in (known[chunk] for chunk in chunks(len(known))):
-            draws = self.q(states[rows], np.searchsorted(self.groups, groups[rows])).cpu().numpy()
+            draws = self.q(states[rows], np.searchsorted(self.groups, groups[rows]))
             for mean, policy in zip(means, policies, strict=True):
-                mean[:, rows] = np.einsum("dra,ra->dr", draws, policy[rows])
+                mean[:, rows] = expectation(draws, self.q.tensor(policy[rows])).cpu().numpy()
         return means
 
     def predict(self, log: Log) -> Array:

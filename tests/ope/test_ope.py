@@ -134,6 +134,16 @@ def test_estimated_propensities_approach_a_logging_policy_with_a_threshold():
     assert np.abs(found - logging(data.states, log["group"].to_numpy())).mean() < 0.05
 
 
+def test_estimated_propensities_of_many_actions_find_a_habit_that_no_line_does():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, (3000, 2))
+    truth = 0.4 / 8 + 0.6 * np.eye(8)[2 * (x[:, 0] * x[:, 1] > 0) + (np.abs(x[:, 0]) > 0.5)]
+    actions = (rng.random((3000, 1)) > truth.cumsum(1)).sum(1)
+    data = nq.Transitions.from_arrays(states=x, next_states=x, actions=actions, rewards=actions)
+    found = _behavior.estimate(query_log(lambda s, g: truth, within(data, 1), 1, 0.9), seed=0)
+    assert np.abs(found - truth).mean() < np.abs(truth.mean(0) - truth).mean() / 2.5
+
+
 def test_propensities_follow_the_tables_rows_however_it_is_ordered():
     frame = trial_table(120).assign(left=lambda f: f["week"] == f.groupby("patient")["week"].transform("max"))
     frame["chance"] = np.random.default_rng(0).uniform(0.25, 0.4, len(frame))
