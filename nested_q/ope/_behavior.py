@@ -12,6 +12,7 @@ from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifie
 from sklearn.linear_model import LogisticRegression
 
 from .._tables.columns import complete, numbers, refuse
+from .._tables.frames import as_pandas, has_index
 from .._tables.schema import Scaler
 from .._utils.arrays import Array
 from ..errors import DataError
@@ -41,14 +42,18 @@ class Behavior:
 
 
 def _in_row_order(given: Any, data: Transitions) -> Any:
-    """pandas objects are matched by label, and arrays follow the order of the table that `data` came from."""
-    if not isinstance(given, pd.Series | pd.DataFrame):
+    """Matched by its index. What has none follows the order of the table that `data` came from."""
+    given = as_pandas(given)
+    if not has_index(given):
+        is_frame, places = isinstance(given, pd.Series | pd.DataFrame), data.positions.argsort().argsort()
+        if is_frame and len(given) > data.positions.max() >= len(data):
+            return given.iloc[data.positions]  # A column of the whole table, for a part of it.
         if np.ndim(given) not in (1, 2) or len(given) != len(data):
             raise DataError(
                 f"behavior must be None, a policy, or propensities for each of the {len(data)} rows; got "
                 f"shape {np.shape(given)}. For a part of a table, give the table's column as a Series."
             )
-        return np.asarray(given)[data.positions.argsort().argsort()]
+        return given.iloc[places] if is_frame else np.asarray(given)[places]
     if len(given) > data.positions.max() and given.index[data.positions].equals(data.index):
         return given.iloc[data.positions]
     if not given.index.is_unique or not data.index.is_unique or not data.index.isin(given.index).all():

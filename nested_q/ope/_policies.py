@@ -11,7 +11,8 @@ import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from .._tables.columns import listed, numbers, plain, refuse
-from .._tables.labels import is_one_label, label_array, sort_key
+from .._tables.frames import as_pandas
+from .._tables.labels import as_text, find, is_one_label, label_array, sort_key
 from .._utils.arrays import Array
 from ..approximators._checks import require_number
 from ..errors import DataError
@@ -70,13 +71,16 @@ def as_function(policy: PolicyLike) -> Callable[..., Any]:
 
 def as_table(given: Any, index: pd.Index, actions: tuple[Any, ...], name: str) -> pd.DataFrame:
     """Checked probabilities, with a column for each of `actions` and for any other that they name."""
+    given = as_pandas(given)
     if np.ndim(given) != 2 or len(given) != len(index):
         raise DataError(
             f"The {name} gave shape {np.shape(given)} for {len(index)} states. "
             f"It must give (row, action) probabilities, for the actions {listed(actions)}."
         )
     table = pd.DataFrame(given).set_axis(index)
-    if not isinstance(given, pd.DataFrame) and table.shape[1] == len(actions):
+    if isinstance(given, pd.DataFrame):
+        table.columns = pd.Index(tuple(_action(plain(name), actions) for name in given.columns), dtype=object)
+    elif table.shape[1] == len(actions):
         table.columns = pd.Index(actions, dtype=object)
     if not set(actions) <= set(table.columns) or table.columns.has_duplicates:
         raise DataError(
@@ -89,6 +93,14 @@ def as_table(given: Any, index: pd.Index, actions: tuple[Any, ...], name: str) -
     remedy = "They must be complete, at least 0, and add up to 1."
     refuse(totals, ~is_sound, "the probabilities add up to {} or one is negative", remedy)
     return pd.DataFrame(probabilities / totals.to_numpy()[:, None], index, table.columns)
+
+
+def _action(name: Any, actions: tuple[Any, ...]) -> Any:
+    """The action that a column is named for, or else its name. In polars and Arrow, names are always text."""
+    position = find(name, actions)
+    if position is None:
+        position = find(name, [as_text(action) for action in actions])
+    return name if position is None else actions[position]
 
 
 def query(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:

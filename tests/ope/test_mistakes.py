@@ -3,6 +3,8 @@
 import numpy as np
 import ope_examples as ex
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
 from support import trial, trial_table
@@ -106,3 +108,30 @@ def test_a_group_of_one_episode_leaves_the_others_values_as_they_are(lone, behav
 def test_the_table_says_what_its_values_are_of():
     table = evaluate(ex.sample(200), evenly(2), ex.lookup(ex.BEHAVIOR), 0.8, 2, "wis")
     assert table.attrs["value"].endswith("evaluated policy over a horizon of 2 steps, gamma 0.8")
+
+
+@allow_poor_overlap
+@pytest.mark.parametrize("kind", [pl.DataFrame, pa.table], ids=["polars", "arrow"])
+@pytest.mark.parametrize("labels", [(0, 1, 2), (0.0, 2.5, 10.0), ("a", "b", "c")], ids=str)
+def test_frames_of_other_libraries_are_matched_by_name(kind, labels):
+    made, chances = decisions(*LOGITS["three doses"], n=300)
+    ids = np.random.default_rng(1).permutation(300)
+    frame = {"id": ids, "t": 0 * ids, "x": made.states[:, 0], "a": np.take(labels, made.actions)}
+    data = nq.Transitions.from_frame(
+        kind(frame | {"r": made.rewards}), episode="id", time="t", state="x", action="a", reward="r"
+    )
+
+    def backwards(probabilities):
+        return kind({str(labels[column]): probabilities[:, column] for column in (2, 0, 1)})
+
+    def policy(states, groups):
+        return backwards(np.tile([0.6, 0.3, 0.1], (len(states), 1)))
+
+    logged = chances[np.arange(300), made.actions]
+    terms = np.take([0.6, 0.3, 0.1], made.actions) / logged * made.rewards
+    for part in (data, data.split(0.5)[1]):
+        for behavior in (backwards(chances), kind({"p": logged}), kind({"p": logged})["p"]):
+            found = evaluate(part, policy, behavior, estimators="is")["value"].item()
+            assert found == pytest.approx(terms[part.positions].mean())
+    with pytest.raises(nq.DataError, match="each of the 300 rows"):
+        evaluate(data, policy, kind({"p": np.r_[logged, 0.5]})["p"], estimators="is")

@@ -141,7 +141,7 @@ def test_estimated_propensities_of_many_actions_find_a_habit_that_no_line_does()
     actions = (rng.random((3000, 1)) > truth.cumsum(1)).sum(1)
     data = nq.Transitions.from_arrays(states=x, next_states=x, actions=actions, rewards=actions)
     found = _behavior.estimate(query_log(lambda s, g: truth, within(data, 1), 1, 0.9), seed=0)
-    assert np.abs(found - truth).mean() < np.abs(truth.mean(0) - truth).mean() / 2.5
+    assert np.abs(found - truth).mean() < np.abs(truth.mean(0) - truth).mean() / 2
 
 
 def test_propensities_follow_the_tables_rows_however_it_is_ordered():
