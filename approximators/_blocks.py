@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_CPU_SPAN, _GPU_SPAN = 2**21, 2**27
+_CPU_SPAN, _GPU_SPAN = 2**20, 2**27
 """Numbers. The first was set on benchmarks.speed; the second has not been measured on a GPU."""
 
 
@@ -50,14 +50,17 @@ def in_spans(function: Callable[[Tensor], Tensor], inputs: Tensor, width: int, d
     return whole
 
 
-def distinct_rows(values: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The first of each distinct row, in order, and each row's place among those.
+def row_keys(values: Tensor, precision: torch.dtype = torch.float64) -> Tensor:
+    """A weighted sum that tells rows apart at that precision, since sorting whole rows is far slower."""
+    weights = torch.arange(1, values.shape[1] + 1, dtype=torch.float64, device=values.device).cos()
+    return in_spans(
+        lambda rows: (rows.to(precision) * weights).sum(1, True), values, len(weights), weights.dtype
+    )[:, 0]
 
-    Rows are told apart by a weighted sum, since sorting whole rows is far slower.
-    """
-    weights = torch.arange(1, values.shape[1] + 1, dtype=values.dtype, device=values.device).cos()
-    keys = in_spans(lambda rows: (rows * weights).sum(1, True), values, len(weights), values.dtype)
-    _, first, place = np.unique(keys.cpu().numpy().ravel(), return_index=True, return_inverse=True)
+
+def distinct_rows(values: Tensor) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The first of each distinct row, in order, and each row's place among those."""
+    _, first, place = np.unique(row_keys(values).cpu().numpy(), return_index=True, return_inverse=True)
     return np.sort(first), first.argsort().argsort()[place]
 
 

@@ -13,6 +13,7 @@ from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot
 
+from ._actions import ActionColumn
 from ._blocks import in_spans, spans
 from ._trees import Hierarchy, Trees
 from .base import Design
@@ -33,6 +34,10 @@ _EARLY_THINNING = 4
 benchmarks.speed."""
 
 
+_NEIGHBOUR_SHARES = (0.25, 0.5, 0.75)
+"""How much a row may count for the next arm in order."""
+
+
 class TreeSettings(NamedTuple):
     trees_per_draw: int
     min_samples_leaf: int
@@ -46,24 +51,34 @@ def by_block(nodes: Tensor) -> Tensor:
 
 
 class ForestTerm:
-    """One forest on one component's rows: a value for each leaf, or for each leaf and action.
+    """One forest on one component's rows: a value for each leaf and arm (a level of an action column).
 
     Per-draw quantities are (block, row, draw in block), in float32. A node's value is
     (its sum + shrinkage × its parent's value) / (its weight + shrinkage), and a root's parent is 0.
     """
 
-    def __init__(self, design: Design, component: int, by_action: bool, bootstrap: Tensor) -> None:
+    def __init__(
+        self, design: Design, component: int, column: ActionColumn, bootstrap: Tensor, holds_level: bool
+    ) -> None:
         self.rows = design.rows(component)
         self.inputs = design.inputs[self.rows]
-        self.weights = design.weights[self.rows].float()
-        self.n_arms = design.n_actions if by_action else 1
-        self.arms = design.actions[self.rows] * by_action
-        self.is_shared, self.holds_level = component == 0, not by_action
+        self.weights = self._given_weights = design.weights[self.rows].float()
+        self._precisions: Tensor | None = None
+        self.n_arms, self.arm_of_action = column.n_levels, design.tensor(column.levels).long()
+        self.arms = self.arm_of_action[design.actions[self.rows]]
+        self._is_ordered = column.has_neighbours
+        self._smoother: Tensor | None = None
+        self.is_shared, self.holds_level = component == 0, holds_level
         _, self.clusters = np.unique(design.clusters[self.rows], return_inverse=True)
         self.bootstrap = bootstrap[:, self.rows]
         self.fitted: Tensor | None = None
         self.bias_correction: Tensor | float = 0.0
         """Twicing enters the sums unweighted; bootstrapped, its residuals would count as noise twice."""
+
+    def weigh(self, precisions: Tensor | None) -> None:
+        """Give the rows these further weights, from the next growth on."""
+        self._precisions = precisions
+        self.weights = self._given_weights if precisions is None else self._given_weights * precisions
 
     def _fit_tree(
         self, rows: Tensor, outputs: Tensor, forest: TreeSettings, seed: int
@@ -102,7 +117,8 @@ class ForestTerm:
         block = self.block = self.hierarchy.tree_of_node(device) // per_block
         self.shrinkage = shrinkage[block, None, None]
         self.shrinkage[self.hierarchy.roots][free_level[block[self.hierarchy.roots]]] = _NO_SHRINKAGE
-        weight = self._sums(self.bootstrap)
+        precisions = self._precisions
+        weight = self._sums(self.bootstrap if precisions is None else self.bootstrap * precisions[:, None])
         self.inverse_weight = 1 / (weight + self.shrinkage)
         self.inherited = 1 / (1 + weight / self.shrinkage)
 
@@ -130,7 +146,8 @@ class ForestTerm:
     def _sums(self, values: Tensor) -> Tensor:
         """(node, arm, draw in block) sums over the rows that fill each tree."""
         sums = embedding_bag(self.members, values.flatten(0, 1), self.offsets, mode="sum")
-        return self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
+        by_arm = self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
+        return by_arm if self._smoother is None else self._smoother @ by_arm
 
     def _held_out_losses(self, targets: Tensor, splitting: Tensor) -> Tensor:
         """(row, shrinkage) squared errors of the trees whose leaves the row did not fill."""
@@ -148,6 +165,19 @@ class ForestTerm:
         held_out = sum(votes, next(votes)) / sum(voters, next(voters)).clamp_min(1)
         return (self.weights[:, None] * (targets[:, None] - held_out).square()).double()
 
+    def _choose_smoother(self, targets: Tensor, splitting: Tensor) -> Tensor:
+        """Let ordered arms borrow their neighbours' rows, if that helps. Gives the held-out losses."""
+        self._smoother = None
+        best, losses = None, self._held_out_losses(targets, splitting)
+        arms = torch.arange(self.n_arms, device=targets.device)
+        for share in _NEIGHBOUR_SHARES if self._is_ordered else ():
+            self._smoother = share ** (arms[:, None] - arms).abs()
+            if (trial := self._held_out_losses(targets, splitting)).sum(0).min() >= losses.sum(0).min():
+                break
+            best, losses = self._smoother, trial
+        self._smoother = best
+        return losses
+
     def _choose_shrinkage(
         self, targets: Tensor, splitting: Tensor, final: bool, rng: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
@@ -156,7 +186,7 @@ class ForestTerm:
         A group's forest that gains little is switched off in most blocks. The others then keep
         the group's level free: a difference too small to detect can still add up over many refits.
         """
-        losses = self._held_out_losses(targets, splitting)
+        losses = self._choose_smoother(targets, splitting)
         bootstrap = losses.new_tensor(
             rng.exponential(size=(BLOCKS, self.clusters.max() + 1))[:, self.clusters]
         )
@@ -182,6 +212,8 @@ class ForestTerm:
     def fill(self, targets: Tensor) -> Tensor:
         """The old fit is no longer needed, and lends its memory."""
         weighted = torch.mul(targets, self.bootstrap, out=self.fitted)
+        if self._precisions is not None:
+            weighted.mul_(self._precisions[:, None])
         own = self._sums(weighted).add_(self.bias_correction).mul_(self.inverse_weight)
         self.values = self.hierarchy.pass_down(own, self.inherited)
         for rows in spans(slice(0, len(self.arms)), weighted[:, 0].numel(), weighted.device):

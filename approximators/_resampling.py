@@ -42,3 +42,8 @@ def tune_and_refit(
         approximator.tune(targets.mean(0), final=final and not remaining)
         for _ in range(refits):
             approximator.refit(targets.clone())
+
+
+def device_generator(rng: np.random.Generator, device: torch.device) -> torch.Generator:
+    """For noise that is drawn where it is used, with torch's global state left alone."""
+    return torch.Generator(device).manual_seed(int(rng.integers(2**62)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from torch import Tensor
 
+from ._actions import ActionBasis, ActionColumn
 from ._checks import require_choice as require_choice
 from ._checks import require_counts as require_counts
 
@@ -49,6 +51,12 @@ class Design:
     """The range that the targets are known to lie in."""
     precision: torch.dtype = torch.float64
     """Of the targets of `refit` and the inputs of `bind`."""
+    action_columns: tuple[ActionColumn, ...] = ()
+    """The columns whose levels make up an action. Without any, the actions are unrelated labels."""
+
+    @cached_property
+    def action_basis(self) -> ActionBasis:
+        return ActionBasis.of(self.n_actions, self.action_columns)
 
     def perturbation(self, rows: slice = slice(None)) -> Tensor:
         """(draw, row) the noise of each row's cluster."""
@@ -186,6 +194,10 @@ class Approximator(BaseEstimator, ABC):
     @abstractmethod
     def set_state(self, state: dict[str, Tensor]) -> None:
         """Take over a state from `get_state`, possibly on another device."""
+
+    def cautions(self) -> list[str]:
+        """What went wrong in the last `tune`, each with its remedy. A fit gives them as warnings."""
+        return []
 
     def parameters(
         self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]

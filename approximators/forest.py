@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._actions import ActionColumn
 from ._blocks import from_blocks, spans, to_blocks
 from ._checks import require_counts
 from ._forest_term import BLOCKS, ForestTerm, TreeSettings, average, by_block
@@ -17,13 +18,26 @@ from .base import Approximator, Design, Size
 
 _SETTLING_SWEEPS = 3
 """Of backfitting, before and after trees are grown. Set by hand."""
-_TERMS = ("state", "action")
+_NOISIER = 2.0
+"""The ratio of a group's residual variance to the background's above which its rows count less in g_s."""
+
+
+def _arms(design: Design) -> dict[str, ActionColumn]:
+    """What the leaves of each of a component's forests tell apart."""
+    columns, actions = design.action_columns, np.arange(design.n_actions)
+    main_effects = {
+        f"column{n}": one
+        for n, one in enumerate(columns)
+        if 1 < one.n_levels < len(actions) or one.has_neighbours
+    }
+    return {"state": ActionColumn(0 * actions, False), **main_effects, "action": ActionColumn(actions, False)}
 
 
 class RandomForest(Approximator):
     """Honest scikit-learn forests for g_s and each g_k, joined by backfitting.
 
-    Each component has one forest for what all actions share and one for how they differ. Leaves
+    Each component has one forest for what all actions share and one for how they differ, and one for
+    the main effects of each action column, if there are several or it is ordered. Leaves
     shrink towards their ancestors, and those towards zero, by an amount chosen on held-out rows.
     A draw is a Bayesian bootstrap of the rows over a subset of the trees, not a posterior draw
     under a prior on functions: beyond the data its intervals stay as they are at the edge.
@@ -76,13 +90,14 @@ class RandomForest(Approximator):
         clusters = torch.as_tensor(design.clusters, device=by_cluster.device)
         bootstrap = by_cluster.index_select(1, clusters).mul_(design.weights[:, None].float())
         self._terms = {
-            f"{name}_{component}": ForestTerm(design, component, name == "action", bootstrap)
-            for name in _TERMS
+            f"{name}_{component}": ForestTerm(design, component, column, bootstrap, name == "state")
+            for name, column in _arms(design).items()
             for component in design.components
         }
         self._residuals = torch.empty_like(bootstrap)
         self._trees: dict[str, Trees] = {}
         self._state = {"draws": torch.tensor(design.n_draws, device=design.inputs.device)}
+        self._state |= {f"{name}_arms": term.arm_of_action for name, term in self._terms.items()}
         self._n_draws = design.n_draws
 
     def _sweep(self, targets: Tensor, regrow: bool = False, final: bool = False) -> Tensor:
@@ -108,13 +123,28 @@ class RandomForest(Approximator):
             self._state[f"{name}_values"] = term.values
         return residuals
 
+    def _weigh_groups(self, residuals: Tensor) -> None:
+        """Count a noisy group's rows less in g_s, or one wild reward there would move the background."""
+        design = self._design
+        if not design.shared or design.counts[0].sum() < 2:
+            return
+        groups = [residuals[design.group_rows(group)] for group in range(design.n_components)]
+        variances = np.array([own.var(correction=0).item() if len(own) else 0 for own in groups]) + 1e-30
+        shares = (_NOISIER * variances[0] / variances).clip(1e-3, 1)
+        precisions = None if shares.min() == 1 else design.tensor(shares.repeat(design.counts.sum(1))).float()
+        for term in self._terms.values():
+            if term.is_shared:
+                term.weigh(precisions)
+
     def tune(self, targets: Tensor, final: bool) -> None:
         self._state["centre"], self._state["unit"] = location_and_scale(self._design, targets)
         for term in self._terms.values():
             term.bias_correction = 0.0
         # New splits should chase what the other forests cannot explain, not how far the targets moved.
+        residuals = targets
         for _ in range(_SETTLING_SWEEPS if self._trees else 0):
-            self._sweep(targets)
+            residuals = self._sweep(targets).mean((0, 2))
+        self._weigh_groups(residuals)
         self._sweep(targets, regrow=True, final=final)
         for _ in range(_SETTLING_SWEEPS):
             residuals = self._sweep(targets).mean((0, 2))
@@ -125,15 +155,17 @@ class RandomForest(Approximator):
         self._sweep(targets)
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        names = [f"{name}_{component}" for name in _TERMS]
+        names = [name for name in self._trees if name.endswith(f"_{component}")]
         bags = [by_block(self._trees[name].leaves(inputs)) for name in names]
 
         def predict() -> Tensor:
             values = [self._state[f"{name}_values"] for name in names]
-            by_state, by_action = (
+            by_state, *main_effects, by_action = (
                 average(bag, value.flatten(1)).unflatten(2, value.shape[1:])
                 for bag, value in zip(bags, values, strict=True)
             )
+            for name, effects in zip(names[1:-1], main_effects, strict=True):
+                by_action.add_(effects.index_select(2, self._state[f"{name}_arms"]))
             total = by_action.add_(by_state).permute(0, 3, 2, 1)
             total = total.to(inputs.dtype, memory_format=torch.contiguous_format).mul_(self._state["unit"])
             if component == 0:

@@ -8,36 +8,32 @@ from collections.abc import Callable
 import gpytorch
 import numpy as np
 import torch
+from scipy.linalg.lapack import dpstrf
 from torch import Tensor
 from torch.linalg import solve_triangular
 
 from ._blocks import distinct_rows, in_spans, per_draw
 from ._checks import require_choice, require_counts
-from ._gaussian.regression import (
-    TERMS,
-    MarginalLikelihood,
-    RandomizeThenOptimize,
-    Regression,
-    Scales,
-    evaluate,
-    regression_memory,
-    with_intercept,
-)
-from ._gaussian.scales import BLOCKS, ScaleModel
-from ._resampling import location_and_scale
+from ._gaussian import inference
+from ._gaussian.cholesky import Scales
+from ._gaussian.likelihood import MarginalLikelihood
+from ._gaussian.priors import ScalePrior
+from ._gaussian.regression import Regression, evaluate, regression_memory, with_intercept
+from ._gaussian.sampler import RandomizeThenOptimize
+from ._resampling import device_generator, location_and_scale
 from .base import Approximator, Design, Size
 
 _SMOOTHNESS = {"matern32": 1.5, "matern52": 2.5, "rbf": math.inf}
 _SEARCH_ROWS = 2048
-"""On which the lengthscales are learned. Set by hand for speed, as are the next two."""
+"""On which the lengthscales are learned. Set by hand for speed, as are the next three."""
+_SEARCH_EFFORT = 0.25
 _CANDIDATES = 1024
 _FREQUENCIES = 128
 _WIDTH = 2 * _FREQUENCIES
 _JITTER = 1e-9
 """Beside a prior variance of 1."""
-_RANK_TOLERANCE = 1e-6
-"""Mean prior variance, as a share of the whole, that the inducing points may leave out."""
-_SLOPE_TERMS = [TERMS.index("state"), TERMS.index("state:action")]
+_RANK_TOLERANCE = 5e-6
+"""The share of its prior variance that the inducing points may leave out at any state."""
 
 
 def _correlation(kernel: str, distance: Tensor) -> Tensor:
@@ -78,7 +74,7 @@ class GaussianProcess(Approximator):
     def memory(self, size: Size) -> float:
         require_counts(inducing_points=self.inducing_points)
         nystrom_residual = size.rows * size.draws * size.actions * size.itemsize
-        return nystrom_residual + regression_memory(size, 1 + min(self.inducing_points, size.rows), 1)
+        return nystrom_residual + regression_memory(size, 1 + min(self.inducing_points, size.rows), effort=1)
 
     def _make_kernel(self, lengthscale: Tensor) -> None:
         positive = gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
@@ -101,7 +97,7 @@ class GaussianProcess(Approximator):
             design.tensor(math.log(typical)), design.tensor(1.5)
         )
         self.resume(design, rng)
-        self._mode = ScaleModel(design).start()
+        self._mode = ScalePrior(design).start()
 
         frequencies = rng.standard_normal((n_inputs, _FREQUENCIES))
         if self.kernel != "rbf":
@@ -119,13 +115,13 @@ class GaussianProcess(Approximator):
     def _choose_inducing_points(self) -> None:
         points = self._candidates
         if len(points) > self.inducing_points:
-            factor, pivots = gpytorch.pivoted_cholesky(
-                self._kernel.forward(points, points),
-                self.inducing_points,
-                _RANK_TOLERANCE * len(points),
-                return_pivots=True,
+            # LAPACK's pivoted Cholesky factorization is far quicker than GPyTorch's.
+            _, pivots, rank, _ = dpstrf(
+                self._kernel.forward(points, points).detach().cpu().numpy(), _RANK_TOLERANCE
             )
-            points = points[pivots[: factor.shape[1]]]
+            points = points[
+                torch.as_tensor(pivots[: min(rank, self.inducing_points)] - 1, device=points.device)
+            ]
         self._state["inducing"] = points
         self._cache_inducing()
 
@@ -165,10 +161,13 @@ class GaussianProcess(Approximator):
     def _log_bound(self, scales: Scales, targets: Tensor) -> Tensor:
         """Titsias's bound on the marginal likelihood, plus the lengthscales' prior."""
         design = self._search
-        regression = Regression(design, self._features(design.inputs, self._root()))
-        missed = design.weights * (1 - regression.features[0][:, 1:].square().sum(1))
-        term_share = design.tensor([1, 1 - 1 / design.n_actions])
-        variance = scales.prior[0][:, _SLOPE_TERMS].square() @ term_share
+        regression = Regression(
+            design, self._features(design.inputs, self._root()), _SEARCH_EFFORT, is_sorted=True
+        )
+        missed = design.weights * (1 - regression.features[:, 1:].square().sum(1))
+        basis = design.action_basis
+        shares = np.bincount(basis.whole_parts, np.square(basis.whole).mean(0), basis.n_parts)
+        variance = scales.prior[0][:, 1::2].square() @ design.tensor(shares)
         variance = torch.cat([variance[:1], variance[0] + variance[1:]])
         by_group = torch.stack([missed[design.group_rows(g)].sum() for g in range(design.n_components)])
         penalty = 0.5 * (by_group * variance / scales.noise[0] ** 2).sum()
@@ -176,33 +175,32 @@ class GaussianProcess(Approximator):
         return MarginalLikelihood(regression, targets)(scales) - penalty + prior
 
     def tune(self, targets: Tensor, final: bool) -> None:
-        design, model = self._design, ScaleModel(self._design)
+        design, prior = self._design, ScalePrior(self._design)
         centre, unit = location_and_scale(design, targets)
         standard = (targets - centre) / unit
-        self._mode = ScaleModel(self._search).mode(
+        self._mode, _ = inference.find_mode(
+            ScalePrior(self._search),
             lambda scales: self._log_bound(scales, standard[self._search_rows]),
             self._mode,
+            final=False,
             also=[self._kernel.raw_lengthscale],
-            steps=16,
         )
         self._choose_inducing_points()
         self._solver: RandomizeThenOptimize | None = None  # Frees the old features before new ones are made.
         features = in_spans(
             lambda inputs: self._features(inputs, self._cached_root), design.inputs, _WIDTH, design.precision
         )
-        regression = Regression(design, features)
-        likelihood = MarginalLikelihood(regression, standard)
-        mode = model.mode(likelihood, self._mode) if final else self._mode
-        scales = model.scales(model.sample(likelihood, mode, BLOCKS if final else 1, self._rng), unit)
-
-        amplitude = per_draw(scales.prior, design.n_draws)[:, :, _SLOPE_TERMS].transpose(0, 1)
-        amplitude = amplitude[:, :, [0] + [1] * (design.n_actions - 1), None]
-        weights = design.tensor(self._rng.standard_normal((*amplitude.shape[:3], _WIDTH)))
-        self._state["fourier_weights"] = regression.action_basis @ (amplitude * weights)
+        regression = Regression(design, features, effort=1)
+        likelihood, mode = MarginalLikelihood(regression, standard), self._mode
+        if final:
+            mode, self._has_mode = inference.find_mode(prior, likelihood, mode, final)
+        samples = inference.affordable_samples(regression, inference.SAMPLES if final else 1)
+        scales = prior.scales(inference.sample_scales(prior, likelihood, mode, samples, self._rng), unit)
+        self._draw_fourier_weights(scales)
         self._state["prior"], self._state["noise"] = scales
         nystrom_residual = features.new_zeros(design.n_draws, len(features))
-        for group, action, rows in regression.cells:
-            residual_features = self._residual_features(design.inputs[rows], features[rows])
+        for group, action, rows, own in regression.cells:
+            residual_features = self._residual_features(design.inputs[rows], own)
             weights = self._state["fourier_weights"][:, :, action]
             nystrom_residual[:, rows] = (weights[0] + weights[group] * (group > 0)).to(
                 residual_features
@@ -211,9 +209,22 @@ class GaussianProcess(Approximator):
             regression, scales, targets, self._rng, self.robust, nystrom_residual
         )
 
+    def _draw_fourier_weights(self, scales: Scales) -> None:
+        """(component, draw, action, feature), from the prior."""
+        design, device = self._design, scales.prior.device
+        basis, generator = design.action_basis, device_generator(self._rng, device)
+        terms = design.tensor(2 * basis.whole_parts + 1).long()
+        amplitudes = per_draw(scales.prior, design.n_draws)[:, :, terms].transpose(0, 1)[..., None].float()
+        shape = (*amplitudes.shape[:3], _WIDTH)
+        weights = torch.randn(shape, generator=generator, dtype=torch.float32, device=device)
+        self._state["fourier_weights"] = design.tensor(basis.whole).float() @ weights.mul_(amplitudes)
+
+    def cautions(self) -> list[str]:
+        return inference.cautions(self._has_mode)
+
     def refit(self, targets: Tensor) -> None:
         assert self._solver is not None
-        self._state["coefficients"] = torch.stack(self._solver.solve(targets))
+        self._state["coefficients"] = self._solver.solve(targets)
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         features = self._features(inputs.double(), self._cached_root).to(inputs.dtype)

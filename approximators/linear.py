@@ -12,16 +12,12 @@ from torch import Tensor
 
 from ._blocks import in_spans
 from ._checks import require_choice, require_counts
-from ._gaussian.regression import (
-    TERMS,
-    MarginalLikelihood,
-    RandomizeThenOptimize,
-    Regression,
-    evaluate,
-    regression_memory,
-    with_intercept,
-)
-from ._gaussian.scales import BLOCKS, ScaleModel
+from ._gaussian import inference
+from ._gaussian.layout import term_names
+from ._gaussian.likelihood import MarginalLikelihood
+from ._gaussian.priors import ScalePrior
+from ._gaussian.regression import Regression, evaluate, regression_memory, with_intercept
+from ._gaussian.sampler import RandomizeThenOptimize
 from ._resampling import location_and_scale
 from .base import Approximator, Design, Parameter, Size
 
@@ -71,7 +67,7 @@ class HierarchicalLinear(Approximator):
         self.robust = robust
 
     def memory(self, size: Size) -> float:
-        return regression_memory(size, 1 + size.inputs, BLOCKS)
+        return regression_memory(size, 1 + size.inputs)
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         require_choice("inference", self.inference, ("fast", "nuts"))
@@ -93,8 +89,9 @@ class HierarchicalLinear(Approximator):
         self._state["column_mean"] = columns.mean(0)
         features = in_spans(self._features, design.inputs, columns.shape[1], design.precision)
         self._regression = Regression(design, features)
-        self._model = ScaleModel(design, self.interactions, self.exchangeable)
-        self._mode = self._model.start()
+        self._prior = ScalePrior(design, self.interactions, self.exchangeable)
+        self._mode = self._prior.start()
+        self._state["action_parts"] = design.tensor(design.action_basis.codes).long()
 
     def _fit_basis(self) -> None:
         self._basis = clone(self.basis)
@@ -117,22 +114,32 @@ class HierarchicalLinear(Approximator):
     def tune(self, targets: Tensor, final: bool) -> None:
         centre, unit = location_and_scale(self._regression.design, targets)
         likelihood = MarginalLikelihood(self._regression, (targets - centre) / unit)
-        self._mode = self._model.mode(likelihood, self._mode)
+        self._mode, self._has_mode = inference.find_mode(self._prior, likelihood, self._mode, final)
         if not final or self.inference == "fast":
-            points = self._model.sample(likelihood, self._mode, BLOCKS if final else 1, self._rng)
+            samples = inference.affordable_samples(self._regression, inference.SAMPLES if final else 1)
+            points = inference.sample_scales(self._prior, likelihood, self._mode, samples, self._rng)
         else:
-            chains = self._model.nuts(likelihood, self._mode, self.chains, self.samples, self._rng)
-            prior, noise = self._model.scales(chains.flatten(0, 1), unit)
-            self._state["nuts_prior"] = prior.unflatten(0, chains.shape[:2])
-            self._state["nuts_noise"] = noise.unflatten(0, chains.shape[:2])
-            thinned = chains.flatten(0, 1)[:: max(1, len(prior) // (4 * BLOCKS))]
-            points = self._model.spike_and_slab(likelihood, self._mode, thinned, self._rng)
-        scales = self._model.scales(points, unit)
+            points = self._run_chains(likelihood, unit)
+        scales = self._prior.scales(points, unit)
         self._state["prior"], self._state["noise"] = scales
         self._solver = RandomizeThenOptimize(self._regression, scales, targets, self._rng, self.robust)
 
+    def _run_chains(self, likelihood: MarginalLikelihood, unit: Tensor) -> Tensor:
+        """Keeps the chains, and gives a thinned sample of them."""
+        chains = inference.nuts(self._prior, likelihood, self._mode, self.chains, self.samples, self._rng)
+        prior, noise = self._prior.scales(chains.flatten(0, 1), unit)
+        self._state["nuts_prior"] = prior.unflatten(0, chains.shape[:2])
+        self._state["nuts_noise"] = noise.unflatten(0, chains.shape[:2])
+        samples = inference.affordable_samples(self._regression, 4 * inference.SAMPLES)
+        thinned = chains.flatten(0, 1)[:: max(1, len(prior) // samples)]
+        conditionals = likelihood.around(self._prior.scales(self._mode[None]))
+        return inference.spike_and_slab(self._prior, conditionals, thinned, self._rng)
+
+    def cautions(self) -> list[str]:
+        return inference.cautions(self._has_mode)
+
     def refit(self, targets: Tensor) -> None:
-        self._state["coefficients"] = torch.stack(self._solver.solve(targets))
+        self._state["coefficients"] = self._solver.solve(targets)
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         features = self._features(inputs.double()).to(inputs.dtype)
@@ -159,7 +166,8 @@ class HierarchicalLinear(Approximator):
         draws = len(coefficients)
         block = np.arange(draws) // -(-draws // len(state["prior"]))
         axes = {"action": actions, "feature": ["intercept", *columns]}
-        scale_axes = {"component": ["shared", *map(str, groups[1:])], "term": TERMS}
+        terms = term_names(state.get("action_parts", np.array([[-1, 0]])))  # Format 1 had plain actions only.
+        scale_axes = {"component": ["shared", *map(str, groups[1:])], "term": terms}
         posterior = {
             "shared": Parameter(coefficients[None, :, 0], axes),
             "scale": Parameter(state["prior"][None, block], scale_axes),

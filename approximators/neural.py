@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._blocks import from_blocks, in_spans, to_blocks
+from ._blocks import from_blocks, in_spans, spans, to_blocks
 from ._checks import require_choice, require_counts
-from ._gaussian.regression import (
-    MarginalLikelihood,
-    RandomizeThenOptimize,
-    Regression,
-    regression_memory,
-    with_intercept,
-)
-from ._gaussian.scales import BLOCKS, ScaleModel
-from ._networks import ACTIVATIONS, Network, Trainer
+from ._gaussian import inference
+from ._gaussian.likelihood import MarginalLikelihood
+from ._gaussian.priors import ScalePrior
+from ._gaussian.regression import Regression, regression_memory, with_intercept
+from ._gaussian.sampler import RandomizeThenOptimize
+from ._networks import ACTIVATIONS, Network, Trainer, heads
 from ._resampling import location_and_scale
 from .base import Approximator, Design, Size
 
@@ -33,7 +29,7 @@ _SCALING_ROWS = 2**14
 
 
 class BayesianNeural(Approximator):
-    """Pyro networks for g_s and each g_k, with normal priors on the weights.
+    """Pyro networks for g_s and for the g_k, with normal priors on the weights.
 
     A few bodies are trained, each on its own Bayesian bootstrap of the rows. Each carries many
     draws of the last layer, whose posterior is Gaussian given learned scales. Where the targets
@@ -41,7 +37,7 @@ class BayesianNeural(Approximator):
 
     Args:
         hidden: Widths of the shared network's hidden layers.
-        group_hidden: Widths of each group network's hidden layers.
+        group_hidden: Widths of the hidden layers that the foreground groups have in common.
         activation: "tanh", "relu" or "silu".
         bodies: Independently trained sets of hidden layers.
         steps: Adam steps each time that the bodies are trained.
@@ -89,71 +85,71 @@ class BayesianNeural(Approximator):
 
     def memory(self, size: Size) -> float:
         self._check_settings()
-        return self.bodies * regression_memory(size, 1 + size.inputs + self.hidden[-1], BLOCKS // 2)
+        member = size._replace(draws=size.draws // self.bodies)
+        return self.bodies * regression_memory(
+            member, 1 + size.inputs + self.hidden[-1], effort=1 / self.bodies
+        )
 
-    def _make_networks(self, n_inputs: int, n_actions: int, n_components: int) -> None:
+    def _make_networks(self, n_inputs: int, n_outputs: Sequence[int]) -> None:
         self._networks = [
-            Network(n_inputs, self.group_hidden if component else self.hidden, n_actions, self.activation)
-            for component in range(n_components)
+            Network(n_inputs, self.group_hidden if number else self.hidden, outputs, self.activation)
+            for number, outputs in enumerate(n_outputs)
         ]
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         self._check_settings()
-        sizes = (design.inputs.shape[1], design.n_actions, design.n_components)
-        self._make_networks(*sizes)
-        self._state = {"sizes": design.tensor([design.n_draws, *sizes]).long()}
+        n_inputs, n_heads = design.inputs.shape[1], heads(design).shape[1]
+        n_outputs = [n_heads, n_heads * (design.n_components - 1)][: design.n_components]
+        self._make_networks(n_inputs, n_outputs)
+        self._state = {"shape": design.tensor([design.n_draws, n_inputs, *n_outputs]).long()}
         self._n_draws = design.n_draws
         if design.bounds is not None:
             self._state["bounds"] = design.tensor(design.bounds)
         weights = [design.tensor(net.initial_weights(self.bodies, rng)).float() for net in self._networks]
-        self._state |= {f"body_{component}": own for component, own in enumerate(weights)}
-        self._mode = ScaleModel(design).start()
+        self._state |= {f"body_{number}": own for number, own in enumerate(weights)}
+        self._mode = ScalePrior(design).start()
         self.resume(design, rng)
 
     def resume(self, design: Design, rng: np.random.Generator) -> None:
         self._design, self._rng = design, rng
-        weights = [self._state[f"body_{component}"] for component in range(design.n_components)]
+        weights = [self._hidden_weights(number, torch.float32) for number in range(len(self._networks))]
         _, cluster = np.unique(design.clusters, return_inverse=True)
         bootstrap = design.tensor(rng.exponential(size=(self.bodies, cluster.max() + 1))[:, cluster])
         self._trainer = Trainer(design, self._networks, weights, bootstrap * design.weights, rng)
 
-    def _hidden_weights(self, component: int, dtype: torch.dtype = torch.float64) -> Tensor:
-        return self._state[f"body_{component}"].to(dtype)
+    def _hidden_weights(self, number: int, dtype: torch.dtype) -> Tensor:
+        return self._state[f"body_{number}"].to(dtype)
 
-    def _reader(
-        self, component: int, dtype: torch.dtype = torch.float64
-    ) -> Callable[[Tensor], dict[int, Tensor]]:
-        """What the last layers of g_s and of this component read: the inputs, the shared body, and their own.
+    def _reader(self, last: int, dtype: torch.dtype = torch.float64) -> Callable[[Tensor], Tensor]:
+        """What a last layer reads: the inputs, and the hidden units of the first and the `last` network.
 
-        The weights' prior prunes weak effects from a body, and the last layer must still allow for them.
+        The weights' prior prunes weak effects from a network, and the last layer must still allow for them.
         """
-        layers = {c: self._networks[c].layers(self._hidden_weights(c, dtype)) for c in sorted({0, component})}
+        layers = {n: self._networks[n].layers(self._hidden_weights(n, dtype)) for n in sorted({0, last})}
 
-        def read(inputs: Tensor) -> dict[int, Tensor]:
-            hidden, by_component = inputs.expand(self.bodies, -1, -1) / inputs.shape[1] ** 0.5, {}
-            for c, own in layers.items():
-                hidden = by_component[c] = torch.cat([hidden, self._networks[c].hidden(own, inputs)], dim=2)
-            return by_component
+        def read(inputs: Tensor) -> Tensor:
+            hidden = [self._networks[number].hidden(own, inputs) for number, own in layers.items()]
+            return torch.cat([inputs.expand(self.bodies, -1, -1) / inputs.shape[1] ** 0.5, *hidden], dim=2)
 
         return read
 
-    def _features(self, hidden: Tensor, component: int) -> Tensor:
-        mean, gain = (self._state[f"{name}_{component}"].to(hidden.dtype) for name in ("mean", "gain"))
-        return with_intercept((hidden - mean).mul_(gain))
+    def _last_network(self, component: int) -> int:
+        """In a file of format 1 each group has a network of its own, which g_s does not read."""
+        return len(self._networks) - 1 if "shape" in self._state else component
 
-    def _training_features(self, component: int) -> Tensor:
-        inputs, precision = self._design.inputs[self._design.rows(component)], self._design.precision
-        hidden = self._reader(component)(inputs[:: 1 + len(inputs) // _SCALING_ROWS])[component]
+    def _featurizer(self, last: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """From inputs to (member, state, feature)."""
+        read = self._reader(last, dtype)
+        mean, inverse_scale = (self._state[f"{name}_{last}"].to(dtype) for name in ("mean", "gain"))
+        return lambda inputs: with_intercept((read(inputs.to(dtype)) - mean).mul_(inverse_scale))
+
+    def _training_features(self) -> Tensor:
+        inputs, precision, last = self._design.inputs, self._design.precision, self._last_network(0)
+        hidden = self._reader(last)(inputs[:: 1 + len(inputs) // _SCALING_ROWS])
         mean = hidden.mean(1, keepdim=True)
         variance = (hidden - mean).square().sum(2, keepdim=True).mean(1, keepdim=True)
-        self._state[f"mean_{component}"], self._state[f"gain_{component}"] = mean, (variance + 1e-4).rsqrt()
-        read, width = self._reader(component, precision), self.bodies * hidden.shape[2]
-        return in_spans(
-            lambda rows: self._features(read(rows.to(precision))[component], component),
-            inputs,
-            width,
-            precision,
-        )
+        self._state[f"mean_{last}"], self._state[f"gain_{last}"] = mean, (variance + 1e-4).rsqrt()
+        return in_spans(self._featurizer(last, precision), inputs, self.bodies * hidden.shape[2], precision)
 
     def _shares(self, targets: Tensor) -> Tensor:
         low, high = self._state["bounds"]
@@ -161,13 +157,20 @@ class BayesianNeural(Approximator):
 
     def _trained_logits(self) -> Tensor:
         design = self._design
-        logits = design.inputs.new_zeros(self.bodies, len(design.inputs), design.n_actions)
-        for component, network in enumerate(self._networks):
-            rows, output = design.rows(component), partial(network, self._hidden_weights(component))
-            logits[:, rows] += in_spans(
-                output, design.inputs[rows], self.bodies * max(self.hidden), logits.dtype
+        weights = [self._hidden_weights(number, torch.float32) for number in range(len(self._networks))]
+        width, n_background = (
+            self.bodies * max(net.shapes[-1][1] + 32 for net in self._networks),
+            design.group_rows(0).stop,
+        )
+        logits = [
+            self._trainer.outputs(
+                weights,
+                torch.arange(rows.start, rows.stop, device=design.inputs.device),
+                int(np.clip(n_background, rows.start, rows.stop)) - rows.start,
             )
-        return logits.gather(2, design.actions.expand(self.bodies, -1)[:, :, None]).squeeze(2)
+            for rows in spans(design.rows(0), width, design.inputs.device)
+        ]
+        return torch.cat(logits, dim=1).double()
 
     def tune(self, targets: Tensor, final: bool) -> None:
         design = self._design
@@ -184,30 +187,36 @@ class BayesianNeural(Approximator):
             working = logits + (shares - logits.sigmoid()) / curvature
             self._curvature = curvature[:, None].to(design.precision)
 
+        self._has_modes = True
         self._solvers: list[RandomizeThenOptimize] = []  # Frees the old features before new ones are made.
-        features = [self._training_features(component) for component in range(design.n_components)]
+        features = self._training_features()
         noise, twicing = (to_blocks(values, self.bodies) for values in (design.noise, design.twicing))
         for member in range(self.bodies):
             weights = design.weights * curvature[member] / curvature[member].mean()
             own = replace(design, weights=weights, noise=noise[member], twicing=twicing[member])
-            regression = Regression(own, [f[member] for f in features])
+            regression = Regression(own, features[member], effort=1 / self.bodies)
             self._solvers.append(self._last_layer(member, regression, working[member], final))
         self._store([solver.solve(z[None]) for solver, z in zip(self._solvers, working, strict=True)])
 
     def _last_layer(
         self, member: int, regression: Regression, targets: Tensor, final: bool
     ) -> RandomizeThenOptimize:
-        model = ScaleModel(regression.design)
+        prior = ScalePrior(regression.design)
         centre, unit = location_and_scale(regression.design, targets)
         likelihood = MarginalLikelihood(regression, (targets - centre) / unit)
         if final or member == 0:
-            self._mode = model.mode(likelihood, self._mode, steps=16)
-        points = model.sample(likelihood, self._mode, BLOCKS // 2 if final else 1, self._rng)
-        return RandomizeThenOptimize(regression, model.scales(points, unit), targets, self._rng, robust=True)
+            self._mode, is_found = inference.find_mode(prior, likelihood, self._mode, final)
+            self._has_modes &= is_found
+        samples = inference.affordable_samples(regression, inference.SAMPLES // 2 if final else 1)
+        points = inference.sample_scales(prior, likelihood, self._mode, samples, self._rng)
+        return RandomizeThenOptimize(regression, prior.scales(points, unit), targets, self._rng, robust=True)
 
-    def _store(self, by_member: Sequence[Sequence[Tensor]]) -> None:
-        for component, layers in enumerate(zip(*by_member, strict=True)):
-            self._state[f"last_{component}"] = torch.stack(layers)
+    def cautions(self) -> list[str]:
+        return inference.cautions(self._has_modes)
+
+    def _store(self, by_member: Sequence[Tensor]) -> None:
+        self._last_layers = torch.stack([*by_member], dim=1)
+        self._state |= {f"last_{component}": layers for component, layers in enumerate(self._last_layers)}
 
     def refit(self, targets: Tensor) -> None:
         blocks = to_blocks(targets, self.bodies)
@@ -218,25 +227,28 @@ class BayesianNeural(Approximator):
                 [self._newton_step(member, self._shares(block)) for member, block in enumerate(blocks)]
             )
 
-    def _newton_step(self, member: int, shares: Tensor) -> list[Tensor]:
+    def _newton_step(self, member: int, shares: Tensor) -> Tensor:
         """One step on the cross-entropy with the cached curvature, damped where that is out of date."""
         solver, curvature = self._solvers[member], self._curvature[member]
-        old = [self._state[f"last_{component}"][member] for component in range(self._design.n_components)]
+        old = self._last_layers[:, member]
         logits = solver.regression.fitted(old)
         fitted = logits.sigmoid()
         new = solver.solve(logits + (shares - fitted) / curvature)
         squared_move = (solver.regression.fitted(new) - logits).square() + 1e-30
         stiffness = (fitted * (1 - fitted) * squared_move).sum(1) / (curvature * squared_move).sum(1)
         step = 1 / torch.maximum(stiffness, squared_move.amax(1).sqrt() / _MAX_LOGIT_STEP).clamp_min(1)
-        return [torch.lerp(a, b, step[:, None, None].double()) for a, b in zip(old, new, strict=True)]
+        return torch.lerp(old, new, step[:, None, None].double())
 
-    def _bind_hidden(self, hidden: dict[int, Tensor], component: int) -> Callable[[], Tensor]:
-        linked = "bounds" in self._state
-        features = {c: self._features(hidden[c], c) for c in (hidden if linked else [component])}
+    def _binder(self, component: int, dtype: torch.dtype) -> Callable[[Tensor], Callable[[], Tensor]]:
+        needed = {0, component} if "bounds" in self._state else {component}
+        featurizers = {last: self._featurizer(last, dtype) for last in map(self._last_network, needed)}
+        return lambda inputs: self._bind_features({n: f(inputs) for n, f in featurizers.items()}, component)
 
+    def _bind_features(self, features: dict[int, Tensor], component: int) -> Callable[[], Tensor]:
         def output(c: int) -> Tensor:
-            layer = self._state[f"last_{c}"].to(features[c].dtype)
-            values = torch.bmm(layer.flatten(1, 2), features[c].mT).unflatten(1, layer.shape[1:3])
+            own = features[self._last_network(c)]
+            layer = self._state[f"last_{c}"].to(own.dtype)
+            values = torch.bmm(layer.flatten(1, 2), own.mT).unflatten(1, layer.shape[1:3])
             return from_blocks(values, self._n_draws).transpose(1, 2)
 
         def through_link() -> Tensor:
@@ -246,22 +258,26 @@ class BayesianNeural(Approximator):
                 return low + (high - low) * shared.sigmoid()
             return (high - low) * ((shared + output(component)).sigmoid() - shared.sigmoid())
 
-        return through_link if linked else lambda: output(component)
+        return through_link if "bounds" in self._state else lambda: output(component)
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        return self._bind_hidden(self._reader(component, inputs.dtype)(inputs), component)
+        return self._binder(component, inputs.dtype)(inputs)
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()
 
     def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
-        read = self._reader(component)
-        return lambda inputs: self._bind_hidden(read(inputs), component)().mean(0)
+        bind = self._binder(component, torch.float64)
+        return lambda inputs: bind(inputs)().mean(0)
 
     def get_state(self) -> dict[str, Tensor]:
         return dict(self._state)
 
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._state = dict(state)
-        self._n_draws, *sizes = state["sizes"].tolist()
-        self._make_networks(*sizes)
+        if "shape" in state:
+            self._n_draws, n_inputs, *n_outputs = state["shape"].tolist()
+        else:
+            self._n_draws, n_inputs, n_actions, n_groups = state["sizes"].tolist()
+            n_outputs = [1 + n_actions] * n_groups
+        self._make_networks(n_inputs, n_outputs)

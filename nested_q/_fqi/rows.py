@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._utils.arrays import Array, Codes
+from ..approximators._actions import ActionColumn
 from ..approximators.base import Design
 from ..transitions import Transitions
 from ..transitions._episodes import filled_next_states
@@ -16,6 +17,14 @@ from .bellman import draw_quantiles
 from .perturbation import Perturbation
 from .qfunction import QFunction
 from .schemes import Phase
+
+_NOT_BY_ROW = ("noise", "action_columns")
+
+
+def _action_column(levels: Codes, positions: Array | None) -> ActionColumn:
+    """Only the order of the levels counts, since doses often go up in multiples."""
+    keys = levels if positions is None else positions[levels]
+    return ActionColumn(np.unique(keys, return_inverse=True)[1], positions is not None)
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,7 @@ class Rows:
     index: pd.Index
     noise: NDArray[np.float32]
     """(draw, cluster)"""
+    action_columns: tuple[ActionColumn, ...] = ()
 
     @classmethod
     def logged(cls, data: Transitions, perturbation: Perturbation) -> Rows:
@@ -46,6 +56,7 @@ class Rows:
             clusters=perturbation.clusters,
             noise=perturbation.noise,
             index=data.index,
+            action_columns=tuple(_action_column(*factor) for factor in data.schema.action_factors()),
         )[data.usable]
 
     def __len__(self) -> int:
@@ -53,7 +64,7 @@ class Rows:
 
     def __getitem__(self, rows: NDArray[np.generic]) -> Rows:
         return replace(
-            self, **{f.name: getattr(self, f.name)[rows] for f in fields(self) if f.name != "noise"}
+            self, **{f.name: getattr(self, f.name)[rows] for f in fields(self) if f.name not in _NOT_BY_ROW}
         )
 
     def __add__(self, other: Rows) -> Rows:
@@ -66,10 +77,12 @@ class Rows:
             return np.concatenate([np.broadcast_to(part, (len(part), *width)) for part in parts])
 
         arrays = {
-            field.name: stacked(field.name) for field in fields(self) if field.name not in ("index", "noise")
+            field.name: stacked(field.name)
+            for field in fields(self)
+            if field.name not in ("index", *_NOT_BY_ROW)
         }
         arrays["noise"] = np.c_[self.noise, other.noise]
-        return Rows(**arrays, index=self.index.append(other.index))  # type: ignore[arg-type]
+        return replace(self, **arrays, index=self.index.append(other.index))  # type: ignore[arg-type]
 
     def fitted_as(self, phase: Phase) -> Codes:
         """Each row's group in the phase's regression, or −1 if the phase leaves it out."""
@@ -97,5 +110,6 @@ class Rows:
             noise=q.tensor(self.noise),
             twicing=2 * draw_quantiles(q.n_draws, inputs),
             shared=phase.shared,
+            action_columns=self.action_columns,
             bounds=bounds if phase.shared else None,
         )

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from support import cells, regress, regression_design
 
 from nested_q.approximators import GaussianProcess
-from nested_q.approximators._gaussian.scales import BLOCKS
+from nested_q.approximators._gaussian.inference import SAMPLES
 
 
 class NestedKernel(gpytorch.kernels.Kernel):
@@ -51,19 +51,19 @@ def test_draws_match_gpytorchs_exact_posterior(kernel, sizes, inducing_points):
     x = rng.uniform(-2, 2, len(groups))
     y = np.sin(2 * x) + actions * np.cos(x) + groups * (1 + x) + rng.normal(0, 0.2, len(x))
     model = GaussianProcess(kernel, inducing_points=inducing_points, robust=False)
-    state = regress(model, regression_design(x[:, None], actions, groups, 1500 * BLOCKS), y).get_state()
+    state = regress(model, regression_design(x[:, None], actions, groups, 1500 * SAMPLES), y).get_state()
     assert len(state["inducing"]) <= inducing_points
 
     points = torch.tensor([-1.5, -1.4, 0.0, 1.0, 2.4, 30.0]).double()
     shared, own = (model.predict(points[:, None], component) for component in (0, 1))
-    draws = torch.stack([shared, shared + own], dim=3).flatten(1).unflatten(0, (BLOCKS, -1))
+    draws = torch.stack([shared, shared + own], dim=3).flatten(1).unflatten(0, (SAMPLES, -1))
     queries = torch.cartesian_prod(points, *[torch.tensor([0.0, 1.0]).double()] * 2)
     smoothness = {"matern52": 2.5, "matern32": 1.5}.get(kernel)
     base = (
         gpytorch.kernels.MaternKernel(smoothness) if smoothness else gpytorch.kernels.RBFKernel()
     ).double()
     base.lengthscale = state["lengthscale"]
-    for block in (0, BLOCKS - 1):
+    for block in (0, SAMPLES - 1):
         noise = state["noise"][block, groups] ** 2
         rows = torch.tensor(np.c_[x, actions, groups])
         exact = Exact(rows, torch.tensor(y), noise, NestedKernel(base, state["prior"][block])).eval()

@@ -26,10 +26,10 @@ def test_a_member_depends_on_its_own_weights_alone_and_a_closed_gate_hides_an_in
 
 @pytest.mark.parametrize("width", [8, 128])
 def test_the_prior_variance_is_that_of_the_relu_kernel_at_any_width(width):
-    """E relu(z)² = Var z / 2 (Cho and Saul, 2009), and an action's output adds up two heads."""
+    """E relu(z)² = Var z / 2 (Cho and Saul, 2009)."""
     network, x = Network(3, (width,), 2, "relu"), torch.tensor([[0.0, 0.0, 0.0], [1.0, -2.0, 2.0]]).double()
     weights = torch.tensor(np.random.default_rng(0).standard_normal((8000, sum(network.sizes))))
-    assert_allclose(network(weights, x).var(0).mean(1), 2 * (1 + (1 + x.square().mean(1)) / 2), rtol=0.07)
+    assert_allclose(network(weights, x).var(0).mean(1), 1 + (1 + x.square().mean(1)) / 2, rtol=0.07)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import nested_q as nq
 from nested_q._fqi import resources
 from nested_q._fqi.backups import Maximum
 from nested_q.approximators import HierarchicalLinear
+from nested_q.approximators._gaussian.cholesky import Tier
 from nested_q.model import _checkpoint
 from nested_q.model._estimator import fitted
 
@@ -49,6 +50,8 @@ def on_meta(value):
         return {key: on_meta(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(on_meta, value))
+    if isinstance(value, Tier):
+        return Tier(*map(on_meta, value))
     if type(value).__module__.startswith("nested_q") and not isinstance(value, tuple):
         moved = object.__new__(type(value))
         vars(moved).update(on_meta(vars(value)))
@@ -134,7 +137,10 @@ def test_single_precision_on_a_device_agrees_with_double_on_the_cpu(device, name
     frame, model = trial_table(200), nq.NFQI(QUICK[name], gamma=0.5, draws=64, device="cpu")
     expected = model.fit(trial(frame)).posterior(frame)
     monkeypatch.setattr(resources, "_FEWEST_FOR_SINGLE", 0)
-    assert resources.precision(QUICK["linear"], trial(frame), 64, 2, model.tol) == torch.float32
+    assert (
+        resources.precision(QUICK["linear"], trial(frame), 64, 2, model.tol, torch.device(device))
+        == torch.float32
+    )
     found = model.set_params(device=device).fit(trial(frame)).posterior(frame)
     assert (model.converged_, fitted(model).q.device.type) == (True, device)
     assert distance(found, expected) < 0.4
