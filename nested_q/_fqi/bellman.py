@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,8 +14,8 @@ Set for coverage on the `lead` problems of benchmarks.calibration, as is `_SHARP
 """
 _SHARPNESS = 1.5
 """The inverse temperature of the softmax over actions, per standard deviation of their contrasts."""
-_SPREAD_DRAWS = 32
-"""Enough to know a standard deviation within an eighth, which is all that a temperature needs."""
+SPREAD_DRAWS = 32
+"""Enough to know a standard deviation within an eighth."""
 
 
 def _check_rank(rank: int, **tensors: Tensor | None) -> None:
@@ -29,6 +28,12 @@ def _check_rank(rank: int, **tensors: Tensor | None) -> None:
 def draw_quantiles(n_draws: int, like: Tensor) -> Tensor:
     """(draw,) a fixed quantile for each draw. The golden-ratio sequence is even over any run of draws."""
     return (torch.arange(n_draws, dtype=like.dtype, device=like.device) + 0.5) * (math.sqrt(5) - 1) / 2 % 1
+
+
+def spread(draws: Tensor) -> Tensor:
+    """A rough standard deviation along the first axis."""
+    sample = draws[:SPREAD_DRAWS]
+    return (sample - sample.mean(0)).square_().mean(0).sqrt_()
 
 
 def greedy(q: Tensor, allowed: Tensor | None = None) -> Tensor:
@@ -59,10 +64,10 @@ def debiased(q: Tensor, allowed: Tensor | None = None) -> Tensor:
     best = eligible.amax(0)
     # A draw's deviation is read at the likely best actions, not at its own best: left to choose, a
     # draw that overrates an action at the edge of the data would go on raising that action's targets.
-    sample = by_action[:_SPREAD_DRAWS] - mean
+    sample = by_action[:SPREAD_DRAWS] - mean
     contrasts = sample.sub_((sample * (counts / counts.sum(0))).sum(1, keepdim=True))
-    spread = (contrasts.square_().mean(0) - counts.log()).amin(0).sqrt()
-    weights = (_SHARPNESS * (eligible - best) / spread.clamp_min(torch.finfo(q.dtype).tiny)).softmax(0)
+    deviation = (contrasts.square_().mean(0) - counts.log()).amin(0).sqrt()
+    weights = (_SHARPNESS * (eligible - best) / deviation.clamp_min(torch.finfo(q.dtype).tiny)).softmax(0)
     most, least = _OPTIMISM_REMOVED
     kept = 1 - most - (least - most) * draw_quantiles(len(q), q)
     values = torch.addcmul(best - (weights * mean).sum(0), kept[:, None], mean_of_maxima - best)
@@ -101,11 +106,6 @@ def targets(
     return values if q_range is None else values.clamp_(*q_range)
 
 
-def return_bounds(lowest: float, highest: float, steps: float, may_end: bool) -> tuple[float, float]:
-    """The range of a sum of rewards over at most `steps` discounted steps, which may be infinite."""
-
-    def extreme(reward: float, pick: Callable[[float, float], float]) -> float:
-        repeated = reward * steps if reward else 0.0
-        return pick(reward, repeated) if may_end or math.isinf(repeated) else repeated
-
-    return extreme(lowest, min), extreme(highest, max)
+def return_bounds(lowest: float, highest: float, steps: float) -> tuple[float, float]:
+    """The range of a sum of rewards over `steps` discounted steps, which may be infinite."""
+    return lowest * steps if lowest else 0.0, highest * steps if highest else 0.0

@@ -1,4 +1,4 @@
-"""Skipping the slow geometric tail of the recursion, which leaves its fixed point as it is."""
+"""Skipping the slow tail of the recursion, which leaves its fixed point as it is."""
 
 from __future__ import annotations
 
@@ -7,31 +7,58 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-_WARM_UP = 4
-"""Iterations after a restart before changes are trusted to be geometric. Set by hand."""
-_ALIGNED = 0.995
-"""The cosine between two changes above which one mode dominates both. Set by hand."""
+Spans = Sequence[Tensor]
+"""(draw, state) numbers, in spans of states."""
+
+_CYCLE = 5
+"""Iterations from one extrapolation to the next. Set on the ward, as is `_EXPLAINED`."""
+_EXPLAINED = 0.5
+"""An extrapolation must promise to cut the change to this share."""
+_MOST_NUMBERS = 2**27
+"""In the changes that are kept, but never fewer than two changes."""
+_RIDGE = 1e-7
+"""Relative. About float32's rounding."""
 
 
-def remaining_multiple(change: Sequence[Tensor], previous: Sequence[Tensor], horizon: float) -> Tensor:
-    """The (draw, 1) multiple of the last change that is still to come. Changes come in spans of states.
+def remaining_multiples(changes: Sequence[Spans], horizon: float) -> Tensor:
+    """(draw, change): the multiples of successive changes that add up to what is still to come.
 
-    It is 0 for a draw whose last two changes point different ways.
+    They are 0 for a draw whose changes do not follow a linear recursion that contracts.
     """
-    overlap, now, before = (
-        torch.stack([(a * b).sum(1, keepdim=True) for a, b in zip(*pair, strict=True)]).sum(0)
-        for pair in ((change, previous), (change, change), (previous, previous))
-    )
-    aligned = overlap > _ALIGNED * now.sqrt() * before.sqrt()
-    rate = (overlap / before).where(aligned, 0).clamp_max(1 - 1 / horizon)
-    return rate / (1 - rate)
+    n = len(changes)
+    products = {
+        (i, j): torch.stack(
+            [torch.linalg.vecdot(a, b) for a, b in zip(changes[i], changes[j], strict=True)]
+        ).sum(0)
+        for i in range(n)
+        for j in range(i + 1)
+    }
+    gram = torch.stack([products[max(i, j), min(i, j)] for i in range(n) for j in range(n)], dim=1)
+    gram = gram.double().unflatten(1, (n, n))
+    gram = gram / gram[:, -1:, -1:].clamp_min(1e-300)
+    ridge = torch.diag_embed(_RIDGE * gram.diagonal(dim1=1, dim2=2) + 1e-30)
+    # The mixture of the iterates, with shares that add up to 1, whose change would be least.
+    shares, _ = torch.linalg.solve_ex(gram + ridge, torch.ones_like(gram[:, 0]))
+    shares = shares / shares.sum(1, keepdim=True)
+    multiples = shares - shares.cumsum(1)
+
+    def squared_norm(weights: Tensor) -> Tensor:
+        return torch.einsum("di,dij,dj->d", weights, gram, weights)
+
+    # A step against the last change would lead to a fixed point that the recursion runs away from.
+    is_sound = (squared_norm(shares) < _EXPLAINED**2) & ((multiples * gram[:, -1]).sum(1) > 0)
+    within_reach = ((horizon - 1) / squared_norm(multiples).sqrt()).clamp_max(1)
+    return (multiples * within_reach[:, None]).where(is_sound[:, None], 0).nan_to_num()
 
 
-class Aitken:
-    """Aitken's extrapolation, for each draw by itself.
+class Anderson:
+    """Restarted Anderson acceleration (reduced-rank extrapolation), for each draw by itself.
+
+    The plain iterations in between let an approximator that refits by single steps catch up.
 
     References:
-        Aitken (1926), On Bernoulli's numerical solution of algebraic equations, Proc. R. Soc. Edinb. 46.
+        Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. Numer. Anal. 49(4).
+        Geist and Scherrer (2018), Anderson acceleration for reinforcement learning, EWRL.
     """
 
     def __init__(self, horizon: float) -> None:
@@ -40,15 +67,17 @@ class Aitken:
 
     def restart(self) -> None:
         self._since_restart = 0
-        self._previous: Sequence[Tensor] = ()
+        self._changes: list[Spans] = []
 
-    def extrapolate(self, values: Sequence[Tensor], changes: Sequence[Tensor]) -> None:
+    def extrapolate(self, values: Spans, changes: Spans) -> None:
         """In place."""
         self._since_restart += 1
-        if self._since_restart == _WARM_UP:
-            self._previous = changes
-        elif self._since_restart > _WARM_UP:
-            multiple = remaining_multiple(changes, self._previous, self._horizon)
-            for span, change in zip(values, changes, strict=True):
-                span.addcmul_(change, multiple)
+        depth = max(2, min(_CYCLE - 1, _MOST_NUMBERS // sum(span.numel() for span in changes)))
+        if self._since_restart > _CYCLE - depth:
+            self._changes.append(changes)
+        if self._since_restart == _CYCLE:
+            multiples = remaining_multiples(self._changes, self._horizon).to(values[0].dtype)
+            for multiple, kept in zip(multiples.T, self._changes, strict=True):
+                for span, change in zip(values, kept, strict=True):
+                    span.addcmul_(change, multiple[:, None])
             self.restart()

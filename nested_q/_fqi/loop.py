@@ -11,9 +11,9 @@ from threadpoolctl import threadpool_limits
 
 from ..approximators.base import Approximator
 from .backups import Backup
-from .extrapolation import Aitken
+from .extrapolation import Anderson
 from .problem import Problem
-from .stopping import Step, StoppingRule, tuning_times
+from .stopping import Step, StoppingRule, logged_horizon, tuning_times
 from .values import NextValues
 
 
@@ -47,19 +47,22 @@ class Loop:
         resume: bool = False,
     ) -> None:
         (approximator.resume if resume else approximator.prepare)(problem.design, rng)
-        times = [0] if resume else tuning_times(approximator.tunings, problem.horizon, max_iter)
+        times = [0] if resume else tuning_times(approximator.tunings, logged_horizon(problem), max_iter)
         self._approximator = approximator
         self._values = NextValues(problem, backup)
-        self._extrapolation = Aitken(problem.horizon)
+        self._extrapolation = Anderson(problem.horizon)
         self._stopping = StoppingRule(problem, tol, max_iter, times)
 
     @property
     def is_done(self) -> bool:
         return self._stopping.is_met
 
-    def advance(self, iterations: int = 1) -> list[Step]:
-        """Iterate, then test for convergence."""
-        for _ in range(min(iterations, self._stopping.iterations_left)):
+    def guard_effect(self) -> float:
+        return self._values.guard_effect()
+
+    def advance(self, one_step: bool = False) -> list[Step]:
+        """Iterate up to the next test for convergence, or only once."""
+        for _ in range(1 if one_step else self._stopping.iterations_to_check):
             self._iterate()
         return self._stopping.check()
 
@@ -72,4 +75,4 @@ class Loop:
         self._approximator.refit(targets)
         change = self._values.update(self._approximator)
         self._extrapolation.extrapolate(self._values.by_span, change.by_span)
-        self._stopping.record(change.means, tuned)
+        self._stopping.record(change.drift, change.squared, change.value, tuned)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from .._utils.memory import free_memory
@@ -20,13 +22,21 @@ _GPU_STRIDE = 5
 
 
 def precision(
-    approximator: Approximator, data: Transitions, draws: int, horizon: float, tol: float
+    approximator: Approximator,
+    data: Transitions,
+    draws: int,
+    horizon: float,
+    tol: float,
+    device: torch.device,
 ) -> torch.dtype:
     """Single where the fit is large, and rounding its values cannot hide convergence."""
     spread = data.rewards.std()
     level = (abs(data.rewards.mean()) + spread) * horizon
     is_safe = _SAFE_UNITS[0] < spread < _SAFE_UNITS[1] and _ROUNDING * level * horizon < tol * spread
     is_large = draws * len(data) >= _FEWEST_FOR_SINGLE
+    # Where the user has allowed TF32 or bfloat16, a float32 product keeps only three digits.
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    is_safe &= backend.matmul.fp32_precision in ("none", "ieee")
     return torch.float32 if approximator.takes_float32 and is_large and is_safe else torch.float64
 
 

@@ -69,7 +69,7 @@ def encode(
     forbid: Rules | None = None,
 ) -> Setup:
     """Refuses a fit that would not fit in memory, or that has a state with no action."""
-    precision = resources.precision(approximator, data, draws, horizon, tol)
+    precision = resources.precision(approximator, data, draws, horizon, tol, device)
     resources.require_memory_to_fit(approximator, data, draws, precision, device)
     plan = phases(scheme, len(data.group_labels))
     units = Units.learn(data.schema, data.states, data.groups)

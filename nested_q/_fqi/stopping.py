@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 
 from .problem import Problem
+from .resources import stride
 
 _DIVERGED = 1e6
 """Values this many times the discounted rewards will not come back. Any large number would do."""
+
+
+_SETTLED = 10
+"""Tolerances, so by default one posterior deviation. Nearer than that, tuning would find the same."""
 
 
 @dataclass(frozen=True)
 class Step:
     iteration: int
     error: float
-    """The estimated distance to the fixed point, in standard deviations of the reward."""
+    """The estimated distance to the fixed point, in the unit of `NFQI`'s `tol`."""
     value: float
     """The mean value of the next states."""
     tuned: bool
@@ -30,6 +35,11 @@ def default_max_iter(horizon: float) -> int:
     return min(5000, round(20 * horizon) + 50)
 
 
+def logged_horizon(problem: Problem) -> float:
+    """How many steps a change takes to fade under the logged policy, whose episodes may end early."""
+    return 1 / max(1 - problem.discounts.mean().item(), 1 / problem.horizon)
+
+
 def tuning_times(tunings: int, horizon: float, max_iter: int) -> list[int]:
     """At the start, then ever more rarely until the targets have nearly settled."""
     last = min(2 * horizon, max_iter // 2)
@@ -37,46 +47,61 @@ def tuning_times(tunings: int, horizon: float, max_iter: int) -> list[int]:
 
 
 class StoppingRule:
-    """A contraction by γ whose last change was d lies within d·γ / (1 − γ) of its fixed point.
+    """Stops when the posterior has settled, which is sooner than every draw has.
 
-    Changes stay on the device until `check` reads them, since each read makes the host wait.
+    A contraction by γ whose last change was d lies within d·γ / (1 − γ) of its fixed point. That bound is
+    applied to the drift of each state's posterior mean and spread. Near ties the debiased backup can swing
+    between two iterates for ever, so the drift is averaged over two, and the swing only has to be small.
+
+    Changes stay on the device until `check` reads them, since each read makes the host wait. On a GPU
+    the rule acts at every few iterations only, however often it is read, so that reading changes no fit.
     """
 
     def __init__(self, problem: Problem, tol: float, max_iter: int, tuning_times: list[int]) -> None:
         self._tol, self._max_iter, self._horizon = tol, max_iter, problem.horizon
         self._largest = problem.rewards.abs().max().item()
-        self._unit = max(problem.rewards.std(correction=0).item(), 1e-3 * self._largest) or 1.0
+        # Where episodes end, a change fades sooner than γ alone would have it, if later than under the
+        # logged policy. On the ward it took 12 to 45 steps, between horizons of 15 and 100.
+        self._fading = math.sqrt(problem.horizon * logged_horizon(problem))
+        self._stride = stride(problem.rewards.device)
         self.tunings_left = tuning_times
         self._unread: list[tuple[Tensor, bool]] = []
-        self._iteration, self._error, self._clamped = 0, math.inf, 0.0
+        self._iteration, self._error = 0, math.inf
+        self._drift: Tensor | None = None
         self.is_met = False
 
     @property
     def iterations_left(self) -> int:
         return self._max_iter - self._iteration
 
+    @property
+    def iterations_to_check(self) -> int:
+        return min(self._stride - self._iteration % self._stride, self.iterations_left)
+
     def take_tuning(self) -> bool:
         """Whether one is due: at its time, or sooner if the values have settled."""
-        if not self.tunings_left or (self._iteration < self.tunings_left[0] and not self._error < self._tol):
+        has_settled = self._error < _SETTLED * self._tol
+        if not self.tunings_left or (self._iteration < self.tunings_left[0] and not has_settled):
             return False
         self.tunings_left, self._error = self.tunings_left[1:], math.inf
         return True
 
-    def record(self, means: Tensor, tuned: bool) -> None:
-        """The means of the values' squared changes, of what the clamp took off, and of the values."""
-        self._unread.append((means, tuned))
+    def record(self, drift: Tensor, squared_change: Tensor, value: Tensor, tuned: bool) -> None:
+        """The parts of a `Change`."""
+        lasting, self._drift = drift if tuned or self._drift is None else (drift + self._drift) / 2, drift
+        to_come = lasting.square().sum(0).mean().sqrt() * max(1.0, self._fading - 1)
+        self._unread.append((torch.stack([to_come.maximum(squared_change.sqrt()), value]), tuned))
         self._iteration += 1
 
     def check(self) -> list[Step]:
         """The iterations since the last call. Only the last of them can meet the rule."""
         means, tuned = zip(*self._unread, strict=True)
         first, steps, self._unread = self._iteration - len(means) + 1, [], []
-        for iteration, (squared_change, clamped, value) in enumerate(torch.stack(means).tolist(), first):
-            # The clamp can hold the values still while the fit behind them is moving.
-            moved, self._clamped = max(math.sqrt(squared_change), abs(clamped - self._clamped)), clamped
-            self._error = moved * max(1.0, self._horizon - 1) / self._unit
-            converged = iteration == self._iteration and not self.tunings_left and self._error < self._tol
-            steps.append(Step(iteration, self._error, value, tuned[iteration - first], converged))
-        has_diverged = not abs(value) <= _DIVERGED * self._horizon * (self._largest or 1.0)
-        self.is_met = converged or has_diverged or not self.iterations_left
+        for iteration, (error, value) in enumerate(torch.stack(means).tolist(), first):
+            acts = iteration == self._iteration and not (iteration % self._stride and self.iterations_left)
+            converged = acts and not self.tunings_left and error < self._tol
+            steps.append(Step(iteration, error, value, tuned[iteration - first], converged))
+        if acts:
+            has_diverged = not abs(value) <= _DIVERGED * self._horizon * (self._largest or 1.0)
+            self._error, self.is_met = error, converged or has_diverged or not self.iterations_left
         return steps

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,22 @@ from ..approximators._blocks import spans
 from ..approximators.base import Approximator
 from . import bellman
 from .backups import Backup
+from .guard import RangeGuard
 from .problem import Problem
+from .stopping import logged_horizon
+
+_SPREADS_PER_UNIT = 10
+"""The default tolerance is then a tenth of a posterior deviation: the Monte Carlo error of 100 draws."""
 
 
 class Change(NamedTuple):
     by_span: list[Tensor]
-    means: Tensor
-    """Of the squared changes, of what the clamp took off, and of the new values."""
+    drift: Tensor
+    """(3, state) of the values' posterior mean, of their spread, and of what the guard took off."""
+    squared: Tensor
+    """The mean over draws and states. Like `drift`, it is in each state's own unit."""
+    value: Tensor
+    """The mean of the new values."""
 
 
 def _bind(approximator: Approximator, problem: Problem, states: slice) -> Callable[[], Tensor]:
@@ -29,8 +39,8 @@ def _bind(approximator: Approximator, problem: Problem, states: slice) -> Callab
         own = slice(max(0, covered.start - states.start), min(len(inputs), covered.stop - states.start))
         if own.start < own.stop:
             parts.append((own, approximator.bind(inputs[own], component)))
-    if design.shared and len(parts) == 1:
-        return parts[0][1]
+    if design.shared and all(own == slice(0, len(inputs)) for own, _ in parts):
+        return lambda: reduce(torch.add, (predict() for _, predict in parts))
 
     def next_q() -> Tensor:
         total = inputs.new_zeros(design.n_draws, design.n_actions, len(inputs)).transpose(1, 2)
@@ -51,6 +61,11 @@ class NextValues:
         design, n_states = problem.design, len(problem.next_states.inputs)
         self._spans = spans(slice(0, n_states), design.n_draws * design.n_actions, problem.rewards.device)
         self.by_span = [self._first_values(states) for states in self._spans]
+        self._guard = RangeGuard(problem, self._spans)
+        self._reward_unit = (
+            max(problem.rewards.std(correction=0).item(), 1e-3 * problem.rewards.abs().max().item()) or 1.0
+        )
+        self._taken_off: Tensor | float = 0.0
         self._next_q: list[Callable[[], Tensor]] = []
         self._buffer: Tensor | None = None
 
@@ -73,7 +88,7 @@ class NextValues:
         if of_row is not None:
             values = values.gather(1, of_row.expand(len(values), -1))
         targets = bellman.targets(problem.rewards, problem.discounts, values, problem.q_range, out=values)
-        self._lowest, self._highest = targets.amin(1, keepdim=True), targets.amax(1, keepdim=True)
+        self._guard.observe(targets)
         return targets if problem.offset is None else targets.sub_(problem.offset)
 
     def forget_features(self) -> None:
@@ -81,14 +96,30 @@ class NextValues:
 
     def update(self, approximator: Approximator) -> Change:
         """Back up the approximator's present Q."""
-        self._next_q = self._next_q or [_bind(approximator, self._problem, at) for at in self._spans]
-        sums, changes = [], []
+        problem = self._problem
+        self._next_q = self._next_q or [_bind(approximator, problem, at) for at in self._spans]
+        changes, by_state = [], []
         for span, (states, next_q) in enumerate(zip(self._spans, self._next_q, strict=True)):
-            values = self._backup(next_q(), states)
-            unclamped = values.sum()
-            # A value beyond every target is extrapolation, which can feed on itself until it diverges.
-            change = values.clamp_min_(self._lowest).clamp_max_(self._highest) - self.by_span[span]
-            self.by_span[span], total, flat = values, values.sum(), change.flatten()
-            sums.append(torch.stack([flat @ flat, unclamped - total, total]))
+            values, old = self._backup(next_q(), states), self.by_span[span]
+            free = values.mean(0)
+            in_range = free if problem.q_range is None else values.clamp_(*problem.q_range).mean(0)
+            mean, spread = self._guard.clamp(values, span).mean(0), bellman.spread(values)
+            change, self.by_span[span] = values - old, values
+            moves = [change.mean(0), spread - bellman.spread(old), change.square().mean(0).sqrt()]
+            by_state.append(torch.stack([mean, spread, free - mean, in_range - mean, *moves]))
             changes.append(change)
-        return Change(changes, torch.stack(sums).double().sum(0) / sum(c.numel() for c in changes))
+        mean, spread, taken_off, guarded, *moves = torch.cat(by_state, dim=1).double()
+        unit = (_SPREADS_PER_UNIT * spread).clamp_min(self._reward_unit)
+        # The guard can hold the values still while the fit behind them is moving.
+        drift = torch.stack([moves[0], moves[1], taken_off - self._taken_off]) / unit
+        self._taken_off, self._guarded = taken_off, guarded / unit
+        return Change(changes, drift, (moves[2] / unit).square().mean(), mean.mean())
+
+    def guard_effect(self) -> float:
+        """About how far the guard has moved the most affected group's values, in posterior deviations."""
+        problem, of_row = self._problem, self._problem.next_states.of_row
+        guarded, discounts = self._guarded, problem.discounts.mean(0)
+        per_step = _SPREADS_PER_UNIT * discounts * (guarded if of_row is None else guarded[of_row])
+        groups = map(problem.design.group_rows, range(problem.design.n_components))
+        shifts = [per_step[rows].mean().abs() for rows in groups if rows.start < rows.stop]
+        return torch.stack(shifts).max().item() * logged_horizon(problem)

@@ -90,7 +90,7 @@ model_options = with_options(
         "--dynamics",
         type=click.Choice(list(APPROXIMATORS)),
         callback=lambda _context, _option, name: name and approximator(name),
-        help="Also fit this class to the transitions, and imagine rows in it.",
+        help="Also fit this class to the transitions, and add synthetic rows from it.",
     ),
     click.option("--perturbation", default="episode", help="What counts as independent: episode or row."),
     click.option("--pessimism", default=0.0, help="Standard deviations to take off Q in the backup."),

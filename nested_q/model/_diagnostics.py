@@ -97,7 +97,7 @@ def return_range(data: Transitions, gamma: float) -> tuple[float, float]:
         steps, at_last = sum(before), last * np.array([ending.min(), ending.max()])
     else:
         steps, at_last = math.inf if gamma == 1 else 1 / (1 - gamma), np.zeros(2)
-    low, high = bellman.return_bounds(going_on.min(), going_on.max(), steps, False) + at_last
+    low, high = bellman.return_bounds(going_on.min(), going_on.max(), steps) + at_last
     return ending.min(initial=low), ending.max(initial=high)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -18,11 +19,12 @@ from tqdm import tqdm
 
 from .._fqi.constraints import Rules
 from .._fqi.loop import fitting_context
-from .._fqi.resources import resolve_device, stride
+from .._fqi.resources import resolve_device
 from .._fqi.stopping import Step
 from .._tables.labels import one_each
 from .._tables.schema import Schema
 from ..approximators.base import Approximator, Parameter
+from ..errors import FitWarning
 from ..posterior import Posterior, _arviz
 from ..transitions import Transitions
 from ..transitions._checks import check_data
@@ -64,7 +66,8 @@ class NFQI(BaseEstimator):
             policy avoids states with little data. Q is then a cautious value, no longer an estimate of Q*.
         forbid: Rules (action, condition, ...), such as [("raise", ("dose_mg", ">=", 120))]. Where all of a
             rule's conditions hold, its action is neither recommended nor counted on in the future.
-        tol: Stop within this distance of the fixed point, in standard deviations of the reward.
+        tol: Stop within this distance of the fixed point. The unit is the reward's standard deviation, or
+            ten posterior standard deviations of a state's value where that is more.
         max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000,
             or 140 with `dynamics`.
         seed: The same seed gives the same fit; None gives a new one each time.
@@ -146,7 +149,7 @@ class NFQI(BaseEstimator):
             # Build each phase's problem, and iterate on it.
             with self._reporter(so_far, callbacks, progress, len(fitting.history)) as report:
                 while not fitting.is_done:
-                    fitting.advance(1 if callbacks else stride(fitting.q.device), report)
+                    fitting.advance(report, one_step=bool(callbacks))
                     if saved:
                         saved.write_if_due(fitting)
         self._fit = replace(so_far, history=pd.DataFrame(fitting.history))
@@ -154,6 +157,8 @@ class NFQI(BaseEstimator):
             saved.remove()
         # Diagnose.
         diagnose(self._fit, data)
+        for caution in dict.fromkeys(fitting.cautions):
+            warnings.warn(caution, FitWarning, stacklevel=2)
         return self
 
     @contextmanager

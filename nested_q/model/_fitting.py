@@ -12,6 +12,7 @@ from sklearn.base import clone
 
 from .._dynamics import rounds
 from .._dynamics.model import Dynamics, learn_dynamics
+from .._fqi import guard
 from .._fqi.backups import Maximum, OptimalityBackup
 from .._fqi.loop import Loop
 from .._fqi.problem import action_mask, build_problem
@@ -28,6 +29,7 @@ HistoryRecord = dict[str, Any]
 class Iterate(NamedTuple):
     approximator: Approximator
     record: HistoryRecord
+    cautions: list[str]
 
 
 def set_up(data: Transitions, settings: Mapping[str, Any]) -> tuple[Setup, list[np.random.Generator]]:
@@ -57,6 +59,7 @@ class Fitting:
         self._settings, self._setup, self._rngs = settings, setup, rngs
         self.q = replace(setup.zero, phases=[])
         self.history: list[HistoryRecord] = []
+        self.cautions: list[str] = []
         self._loop: Loop | None = None
         self._dynamics: list[Dynamics] = []
         self.dynamics_error = None
@@ -69,19 +72,20 @@ class Fitting:
     def is_done(self) -> bool:
         return self._loop is None and len(self.q.phases) == len(self._setup.phases)
 
-    def advance(self, iterations: int, stops: Callable[[HistoryRecord], bool]) -> None:
+    def advance(self, stops: Callable[[HistoryRecord], bool], one_step: bool) -> None:
         """Go on with this phase, or start the next. `stops` sees each record, and can end the phase."""
         self._loop = self._loop or self._begin_phase()
         phase, records = self.q.phases[-1][0], self._records
-        for step in self._loop.advance(iterations):
+        for step in self._loop.advance(one_step):
             record = {"phase": phase.name, **asdict(replace(step, iteration=len(records) + 1))}
             records.append(record)
             record |= {"stopped": stops(record), "chosen": False}
             self.history.append(record)
         if not (self._loop.is_done or record["stopped"]):
             return
-        self._loop = None
-        if chosen := self._end_round():
+        guard_effect, self._loop = self._loop.guard_effect(), None
+        if chosen := self._end_round(guard_effect):
+            self.cautions += chosen.cautions
             self.q.phases[-1], chosen.record["chosen"] = (phase, chosen.approximator), True
         else:
             self._loop = self._begin_round()
@@ -110,10 +114,12 @@ class Fitting:
         limits = {"tol": settings["tol"], "max_iter": min(length, self._max_iter - done)}
         return Loop(approximator, problem, backup, self._rng, resume=bool(done), **limits)
 
-    def _end_round(self) -> Iterate | None:
+    def _end_round(self, guard_effect: float) -> Iterate | None:
         """The iterate that the phase keeps, or None if another round follows."""
-        last = self._records[-1]
-        self._iterates.append(Iterate(_snapshot(self.q.phases[-1][1]), last))
+        last, (_, approximator) = self._records[-1], self.q.phases[-1]
+        # The values of a fit that is still moving say nothing of the guard's lasting effect.
+        cautions = approximator.cautions() + guard.cautions(guard_effect) if last["converged"] else []
+        self._iterates.append(Iterate(_snapshot(approximator), last, cautions))
         if self._rounds is None:
             return self._iterates[-1]
         rollouts = self._rounds.roll_out(self.q)

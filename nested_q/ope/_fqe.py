@@ -16,7 +16,6 @@ from .._fqi.bellman import expectation
 from .._fqi.loop import Loop, fitting_context
 from .._fqi.problem import build_problem
 from .._fqi.qfunction import QFunction, chunks
-from .._fqi.resources import stride
 from .._fqi.setup import encode
 from .._fqi.stopping import default_max_iter
 from .._tables.schema import StateColumn
@@ -115,7 +114,7 @@ def fit(log: Log, settings: Settings, device: torch.device, rng: np.random.Gener
     backup = PolicyBackup(zero.tensor(policy).to(setup.precision))
     loop = Loop(fitted, problem, backup, rng, tol=_TOLERANCE, max_iter=default_max_iter(horizon))
     while not loop.is_done:
-        *_, last = loop.advance(stride(device))
+        *_, last = loop.advance()
     noise = setup.perturbation.noise[:, setup.perturbation.clusters[data.starts]]
     counts = np.ones((draws, len(log.subjects)))
     counts[:, is_fitted[log.ends]] = bootstrap_weights(noise.astype(float))

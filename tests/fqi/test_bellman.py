@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from scipy.stats import norm
 from torch.testing import assert_close
 
 from nested_q._fqi import bellman
-from nested_q._fqi.extrapolation import remaining_multiple
+from nested_q._fqi.extrapolation import remaining_multiples
 
 every_backup = pytest.mark.parametrize("backup", [bellman.greedy, bellman.debiased])
 
@@ -91,18 +92,11 @@ def test_a_missing_axis_is_refused(function, shapes):
         function(*map(torch.ones, shapes))
 
 
-def test_a_geometric_tail_is_summed_and_anything_else_is_left():
-    earlier = torch.tensor([[1.0, 2.0], [1.0, 0.0], [0.0, 0.0]])
-    change = torch.tensor([[0.8, 1.6], [0.0, 0.5], [0.0, 0.0]])
-    assert_close(
-        remaining_multiple(change.split(1, 1), earlier.split(1, 1), 10), torch.tensor([[4.0], [0], [0]])
-    )
-
-
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ((1, 2, 10, False), (10, 20)),
+        ((1, 2, 10), (10, 20)),
+        ((-1, 0, math.inf), (-math.inf, 0)),
         ((1, 2, 10, True), (1, 20)),
         ((-2, -1, 10, True), (-20, -1)),
         ((-1, 0, math.inf, True), (-math.inf, 0)),
@@ -110,3 +104,24 @@ def test_a_geometric_tail_is_summed_and_anything_else_is_left():
 )
 def test_return_bounds(arguments, expected):
     assert bellman.return_bounds(*arguments) == expected
+
+
+def changes_of(matrix, n):
+    """Of x ← matrix @ x + 1 from 0, as one draw in one span, and the last iterate."""
+    iterates = [torch.zeros(len(matrix)).double()]
+    for _ in range(n):
+        iterates.append(matrix @ iterates[-1] + 1)
+    return [[(b - a)[None]] for a, b in pairwise(iterates)], iterates[-1]
+
+
+def test_extrapolation_finds_the_fixed_point_of_a_linear_recursion():
+    matrix = torch.tensor([[0.9, 0.05, 0], [0, 0.6, -0.3], [0, 0.3, 0.6]]).double()
+    changes, last = changes_of(matrix, 4)
+    found = last + remaining_multiples(changes, 20)[0] @ torch.cat([span for (span,) in changes])
+    assert_close(found, torch.linalg.solve(torch.eye(3) - matrix, torch.ones(3).double()), rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("rate", [0.0, 1.2])
+def test_a_recursion_that_has_ended_or_diverges_is_not_extrapolated(rate):
+    changes, _ = changes_of(rate * torch.eye(2).double(), 5)
+    assert not remaining_multiples(changes[1:], 20).any()

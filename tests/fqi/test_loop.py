@@ -180,6 +180,7 @@ def test_too_few_iterations_warn():
     assert not model.converged_
 
 
+@pytest.mark.filterwarnings("ignore:The fit gave some next states")
 def test_q_beyond_the_rewards_warns():
     """Action 1 is logged near 0 only, where its reward climbs steeply: a line through it overshoots."""
     rng = np.random.default_rng(0)

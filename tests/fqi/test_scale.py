@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.base import clone
 from support import QUICK, trial, trial_table
 from torch.overrides import TorchFunctionMode
 
@@ -11,6 +12,7 @@ import nested_q as nq
 from nested_q._fqi import resources
 from nested_q._fqi.loop import Loop
 from nested_q.approximators import HierarchicalLinear, _blocks
+from nested_q.approximators._networks import Trainer
 
 every_class = pytest.mark.parametrize("approximator", QUICK.values(), ids=QUICK)
 FRAME = trial_table(120)
@@ -36,7 +38,10 @@ def test_single_precision_agrees_with_double(approximator, settings, monkeypatch
 @pytest.mark.parametrize(("shift", "scale", "expected"), [(0, 1, 4), (1e5, 1, 8), (0, 1e-20, 8), (0, 0, 8)])
 def test_double_precision_stays_where_rounding_would_matter(shift, scale, expected):
     data = trial(FRAME.assign(outcome=shift + scale * FRAME["outcome"]))
-    assert resources.precision(HierarchicalLinear(), data, 10_000, 10, 0.01).itemsize == expected
+    assert (
+        resources.precision(HierarchicalLinear(), data, 10_000, 10, 0.01, torch.device("cpu")).itemsize
+        == expected
+    )
 
 
 @every_class
@@ -47,6 +52,14 @@ def test_the_size_of_a_span_changes_no_mean(approximator, monkeypatch):
     assert np.mean(np.abs(pieces.mean - whole.mean) / whole.sd) < 0.15
 
 
+@pytest.mark.parametrize(("device", "backend"), [("cuda", "cuda"), ("cpu", "mkldnn")])
+def test_double_precision_stays_where_the_user_has_allowed_tf32(device, backend, monkeypatch):
+    arguments = HierarchicalLinear(), trial(FRAME), 10_000, 10, 0.01, torch.device(device)
+    assert resources.precision(*arguments) == torch.float32
+    monkeypatch.setattr(getattr(torch.backends, backend).matmul, "fp32_precision", "tf32")
+    assert resources.precision(*arguments) == torch.float64
+
+
 class Reads(TorchFunctionMode):
     """Counts the calls that would make the host wait for a GPU."""
 
@@ -54,7 +67,8 @@ class Reads(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         waits = {"item", "tolist", "cpu", "numpy", "nonzero", "as_tensor", "__bool__", "__float__", "__int__"}
-        self.count += function.__name__ in waits
+        is_there = function.__name__ == "as_tensor" and isinstance(args[0], torch.Tensor)
+        self.count += function.__name__ in waits and not is_there
         return function(*args, **(kwargs or {}))
 
 
@@ -62,18 +76,44 @@ class Reads(TorchFunctionMode):
 def test_five_iterations_read_the_device_once(approximator, monkeypatch):
     every_time, advance, reads = fit(approximator), Loop.advance, []
 
-    def counted(loop, iterations):
+    def counted(loop, one_step):
         with Reads() as mode:
-            steps = advance(loop, iterations)
+            steps = advance(loop, one_step)
         reads.extend([(len(steps), mode.count)] * (not any(step.tuned for step in steps)))
         return steps
 
     monkeypatch.setattr(Loop, "advance", counted)
-    monkeypatch.setattr("nested_q.model._estimator.stride", lambda device: 5)
+    monkeypatch.setattr("nested_q._fqi.stopping.stride", lambda device: 5)
     seldom = fit(approximator)
     assert set(reads) == {(5, 1)}
     assert seldom.history_["iteration"].tolist() == list(range(1, len(seldom.history_) + 1))
-    assert_allclose(seldom.posterior(FRAME).mean, every_time.posterior(FRAME).mean, atol=0.02)
+    found, expected = seldom.posterior(FRAME), every_time.posterior(FRAME)
+    assert_allclose((found.mean - expected.mean) / expected.sd, 0, atol=0.3)
+
+
+def test_a_callback_does_not_change_a_fit_that_is_read_at_every_fifth_iteration(monkeypatch):
+    monkeypatch.setattr("nested_q._fqi.stopping.stride", lambda device: 5)
+    model, seen = fit(HierarchicalLinear()), []
+    unwatched = model.posterior(FRAME).draws
+    assert np.array_equal(model.fit(trial(FRAME), callbacks=[seen.append]).posterior(FRAME).draws, unwatched)
+    assert len(seen) % 5 == 0
+
+
+@pytest.mark.parametrize("q_range", [None, (-12, 12)])
+def test_an_adam_step_never_reads_the_device(q_range, monkeypatch):
+    train, reads = Trainer.train, {}
+
+    def counted(trainer, targets, steps, *settings):
+        with Reads() as mode:
+            train(trainer, targets, steps, *settings)
+        reads[steps] = mode.count
+
+    monkeypatch.setattr(Trainer, "train", counted)
+    for steps in (2, 9):
+        nq.NFQI(clone(QUICK["neural"]).set_params(steps=steps), draws=4, q_range=q_range).fit(
+            trial(FRAME), callbacks=[lambda _: True]
+        )
+    assert reads[2] == reads[9]
 
 
 @every_class
