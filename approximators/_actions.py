@@ -13,13 +13,13 @@ from scipy.linalg import helmert, null_space
 
 _FEWEST_ORDERED = 4
 """Levels. A line and a parabola through three leave nothing to borrow."""
-_TRENDS = {
-    "linear": (slice(1, 2), _FEWEST_ORDERED),
-    "quadratic": (slice(2, 3), _FEWEST_ORDERED),
-    "smooth": (slice(3, 7), 12),
-}
-"""The polynomial degrees that share a scale, and the fewest levels that get them."""
-_KINDS = (*_TRENDS, "level")
+_FEWEST_SMOOTH = 12
+"""Levels, from which the polynomials of degree 3 to 6 get a scale of their own. Set by hand."""
+_CURVATURE = 0.5
+"""The prior spread of a parabola beside a line's. Set on "two doses"."""
+
+PARTS = ("action trend", "action curve", "action level", "action")
+"""The columns share these: with a scale for each, one or two coefficients would have to estimate it."""
 
 
 class ActionColumn(NamedTuple):
@@ -39,27 +39,22 @@ class ActionColumn(NamedTuple):
 
 
 def _main_effects(column: ActionColumn, is_alone: bool) -> Iterator[tuple[str, NDArray[np.float64]]]:
-    """Orthonormal contrasts of the levels, by kind. A lone column's levels are the actions themselves."""
-    n = column.n_levels
-    degrees = np.linalg.qr(np.polynomial.legendre.legvander(np.linspace(-1, 1, n), n - 1))[0]
-    used = 1
-    for kind, (band, fewest) in _TRENDS.items():
-        if column.is_ordered and n >= fewest:
-            used = band.stop
-            yield kind, degrees[column.levels, band]
-    if used < n and not is_alone:
-        yield "level", degrees[column.levels, used:]
-
-
-def part_name(column: int, kind: int) -> str:
-    return "action" if column < 0 else f"action {column + 1} {_KINDS[kind]}"
+    """Orthogonal contrasts of the levels, by part. A lone column's levels are the actions themselves."""
+    n, used = column.n_levels, 1
+    by_degree = np.linalg.qr(np.polynomial.legendre.legvander(np.linspace(-1, 1, n), n - 1))[0][column.levels]
+    if column.has_neighbours:
+        used = 7 if n >= _FEWEST_SMOOTH else 3
+        yield "action trend", by_degree[:, 1:3] * [1, _CURVATURE]
+        yield "action curve", by_degree[:, 3:used]
+    if not is_alone:
+        yield "action level", by_degree[:, used:]
 
 
 @dataclass(frozen=True)
 class ActionBasis:
     """A function of the action as a sum of parts, each of which gets a scale of its own.
 
-    The parts are a constant, each column's main effects, and what is particular to an action. So
+    The parts are a constant, the columns' main effects, and what is particular to an action. So
     combinations shrink towards the sum of their columns' effects, and ordered levels towards a curve.
 
     References:
@@ -77,21 +72,22 @@ class ActionBasis:
     With indicators a row touches one action's coefficients only, which is far cheaper for many actions.
     """
     codes: NDArray[np.int64]
-    """(part after the constant, 2) the arguments of `part_name`."""
+    """The positions in `PARTS` of the parts after the constant."""
 
     @classmethod
     def of(cls, n_actions: int, columns: tuple[ActionColumn, ...]) -> ActionBasis:
+        effects = [effect for column in columns for effect in _main_effects(column, len(columns) == 1)]
         parts, codes = [np.ones((n_actions, 1))], []
-        for number, column in enumerate(columns):
-            for kind, contrasts in _main_effects(column, len(columns) == 1):
-                parts.append(contrasts)
-                codes.append((number, _KINDS.index(kind)))
+        for code, name in enumerate(PARTS):
+            if own := [contrasts for part, contrasts in effects if part == name and contrasts.size]:
+                parts.append(np.hstack(own))
+                codes.append(code)
         structured = np.hstack(parts)
         one_hot = n_actions > max(4, 2 * structured.shape[1])  # Below that, indicators save little.
         if not one_hot:
             parts.append(null_space(structured.T) if codes else helmert(n_actions).T)
         dense_parts = np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts])
-        return cls(np.hstack(parts), dense_parts, one_hot, np.array([*codes, (-1, 0)]))
+        return cls(np.hstack(parts), dense_parts, one_hot, np.array([*codes, PARTS.index("action")]))
 
     @property
     def n_parts(self) -> int:

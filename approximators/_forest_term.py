@@ -38,6 +38,10 @@ _NEIGHBOUR_SHARES = (0.25, 0.5, 0.75)
 """How much a row may count for the next arm in order."""
 
 
+_MOST_ARMS_SEARCHED = 3
+"""Beyond, thresholds are drawn at random as in extra trees, since trying them all costs too much."""
+
+
 class TreeSettings(NamedTuple):
     trees_per_draw: int
     min_samples_leaf: int
@@ -84,6 +88,7 @@ class ForestTerm:
         self, rows: Tensor, outputs: Tensor, forest: TreeSettings, seed: int
     ) -> DecisionTreeRegressor:
         tree = DecisionTreeRegressor(
+            splitter="best" if self.n_arms <= _MOST_ARMS_SEARCHED else "random",
             min_samples_leaf=forest.min_samples_leaf * self.n_arms,
             max_features=forest.max_features,
             random_state=seed,

@@ -166,7 +166,7 @@ class HierarchicalLinear(Approximator):
         draws = len(coefficients)
         block = np.arange(draws) // -(-draws // len(state["prior"]))
         axes = {"action": actions, "feature": ["intercept", *columns]}
-        terms = term_names(state.get("action_parts", np.array([[-1, 0]])))  # Format 1 had plain actions only.
+        terms = term_names(state.get("action_parts", np.array([-1])))  # Format 1 had plain actions only.
         scale_axes = {"component": ["shared", *map(str, groups[1:])], "term": terms}
         posterior = {
             "shared": Parameter(coefficients[None, :, 0], axes),

@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._actions import ActionBasis, part_name
+from .._actions import PARTS, ActionBasis
 from ..base import Design
 
 _BASE_OPERATIONS, _OPERATIONS_PER_ROW = 2.5e8, 1e4
@@ -33,7 +33,7 @@ _NARROWEST = 16
 
 def term_names(codes: NDArray[np.int64]) -> list[str]:
     """Term 2·p is part p of the action basis, and term 2·p + 1 its product with the state."""
-    parts = [part_name(*code) for code in codes]
+    parts = [PARTS[code] for code in codes]
     return ["intercept", "state", *(name for part in parts for name in (part, f"state:{part}"))]
 
 

@@ -60,5 +60,5 @@ def test_a_structured_fit_is_saved(approximator, tmp_path):
 def test_each_part_has_a_scale_of_its_own():
     model = fit(HierarchicalLinear(), LEVELS[:, 0] * 1.0, ["dose 1", "drug 2"])
     scales = model.to_arviz().posterior["scale"].mean(["chain", "draw"]).sel(component="shared").to_series()
-    assert scales["action 1 linear"] > 3 * scales[["action 1 level", "action 2 level", "action"]].max()
+    assert scales["action trend"] > 3 * scales[["action level", "action"]].max()
     assert_allclose(model.posterior([0.0]).contrast((5, "a"), (0, "a")).mean, 5, atol=0.4)
