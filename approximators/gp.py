@@ -16,6 +16,7 @@ from ._blocks import distinct_rows, in_spans, per_draw
 from ._checks import require_choice, require_counts
 from ._gaussian import inference
 from ._gaussian.cholesky import Scales
+from ._gaussian.layout import Shape
 from ._gaussian.likelihood import MarginalLikelihood
 from ._gaussian.priors import ScalePrior
 from ._gaussian.regression import Regression, evaluate, regression_memory, with_intercept
@@ -25,8 +26,9 @@ from .base import Approximator, Design, Size
 
 _SMOOTHNESS = {"matern32": 1.5, "matern52": 2.5, "rbf": math.inf}
 _SEARCH_ROWS = 2048
-"""On which the lengthscales are learned. Set by hand for speed, as are the next three."""
+"""On which the lengthscales are learned. Set by hand for speed, as are the next four."""
 _SEARCH_EFFORT = 0.25
+_SEARCH_POINTS = 64
 _CANDIDATES = 1024
 _FREQUENCIES = 128
 _WIDTH = 2 * _FREQUENCIES
@@ -114,7 +116,7 @@ class GaussianProcess(Approximator):
 
     def _choose_inducing_points(self) -> None:
         points = self._candidates
-        if len(points) > self.inducing_points:
+        if len(points) > min(self.inducing_points, _SEARCH_POINTS):
             # LAPACK's pivoted Cholesky factorization is far quicker than GPyTorch's.
             _, pivots, rank, _ = dpstrf(
                 self._kernel.forward(points, points).detach().cpu().numpy(), _RANK_TOLERANCE
@@ -125,8 +127,9 @@ class GaussianProcess(Approximator):
         self._state["inducing"] = points
         self._cache_inducing()
 
-    def _root(self) -> Tensor:
-        points = self._state["inducing"]
+    def _root(self, size: int | None = None) -> Tensor:
+        """Of the kernel at the first inducing points."""
+        points = self._state["inducing"][:size]
         # GPyTorch's distances are differences of squares, whose rounding grows as a lengthscale shrinks.
         jitter = _JITTER + 1e-14 * (
             (points - points.mean(0)) / self._kernel.lengthscale.detach()
@@ -141,7 +144,7 @@ class GaussianProcess(Approximator):
             self._whitened_fourier = solve_triangular(self._cached_root, at_inducing, upper=False)
 
     def _features(self, inputs: Tensor, root: Tensor) -> Tensor:
-        at_inducing = self._kernel.forward(self._state["inducing"], inputs)
+        at_inducing = self._kernel.forward(self._state["inducing"][: len(root)], inputs)
         return with_intercept(solve_triangular(root, at_inducing, upper=False).T)
 
     def _fourier(self, inputs: Tensor) -> Tensor:
@@ -161,8 +164,12 @@ class GaussianProcess(Approximator):
     def _log_bound(self, scales: Scales, targets: Tensor) -> Tensor:
         """Titsias's bound on the marginal likelihood, plus the lengthscales' prior."""
         design = self._search
+        shape = Shape.cheapest(design.n_components, design.action_basis)
+        size = max(
+            _SEARCH_POINTS, shape.affordable_width(len(design.inputs), self.inducing_points, _SEARCH_EFFORT)
+        )
         regression = Regression(
-            design, self._features(design.inputs, self._root()), _SEARCH_EFFORT, is_sorted=True
+            design, self._features(design.inputs, self._root(size)), _SEARCH_EFFORT, is_sorted=True
         )
         missed = design.weights * (1 - regression.features[:, 1:].square().sum(1))
         basis = design.action_basis

@@ -40,7 +40,7 @@ class BayesianNeural(Approximator):
         group_hidden: Widths of the hidden layers that the foreground groups have in common.
         activation: "tanh", "relu" or "silu".
         bodies: Independently trained sets of hidden layers.
-        steps: Adam steps each time that the bodies are trained.
+        steps: Adam steps when the bodies are first and last trained. In between, they take half as many.
         batch_size: Rows per step.
         learning_rate: Adam's peak step, on weights whose prior is standard normal.
 
@@ -174,14 +174,15 @@ class BayesianNeural(Approximator):
 
     def tune(self, targets: Tensor, final: bool) -> None:
         design = self._design
+        steps = self.steps if final or "last_0" not in self._state else -(-self.steps // 2)
         if design.bounds is None:
             centre, unit = location_and_scale(design, targets)
-            self._trainer.train((targets - centre) / unit, self.steps, self.batch_size, self.learning_rate)
+            self._trainer.train((targets - centre) / unit, steps, self.batch_size, self.learning_rate)
             working, curvature = targets.expand(self.bodies, -1), targets.new_ones(self.bodies, 1)
         else:
             # Linearize the link about each body's own fit, as in iteratively reweighted least squares.
             shares = self._shares(targets)
-            self._trainer.train(shares, self.steps, self.batch_size, self.learning_rate)
+            self._trainer.train(shares, steps, self.batch_size, self.learning_rate)
             logits = self._trained_logits()
             curvature = (logits.sigmoid() * (1 - logits.sigmoid())).clamp_min(_MIN_CURVATURE)
             working = logits + (shares - logits.sigmoid()) / curvature

@@ -75,4 +75,4 @@ class Loop:
         self._approximator.refit(targets)
         change = self._values.update(self._approximator)
         self._extrapolation.extrapolate(self._values.by_span, change.by_span)
-        self._stopping.record(change.drift, change.squared, change.value, tuned)
+        self._stopping.record(change.drift, change.size, change.value, tuned)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,6 +64,11 @@ class StoppingRule:
         # Where episodes end, a change fades sooner than γ alone would have it, if later than under the
         # logged policy. On the ward it took 12 to 45 steps, between horizons of 15 and 100.
         self._fading = math.sqrt(problem.horizon * logged_horizon(problem))
+        groups = np.zeros(len(problem.next_states.inputs), dtype=np.int64)
+        for component, states in problem.next_states.covered.items():
+            groups[states] = component
+        self._n_groups, self._groups = problem.design.n_components, problem.design.tensor(groups).long()
+        self._shares = problem.design.tensor(1 / np.bincount(groups)[groups])
         self._stride = stride(problem.rewards.device)
         self.tunings_left = tuning_times
         self._unread: list[tuple[Tensor, bool]] = []
@@ -86,11 +92,19 @@ class StoppingRule:
         self.tunings_left, self._error = self.tunings_left[1:], math.inf
         return True
 
-    def record(self, drift: Tensor, squared_change: Tensor, value: Tensor, tuned: bool) -> None:
+    def _in_worst_group(self, squares: Tensor) -> Tensor:
+        """The root mean. Over all states, a small group would go unheard."""
+        return (
+            squares.new_zeros(self._n_groups).index_add_(0, self._groups, squares * self._shares).max().sqrt()
+        )
+
+    def record(self, drift: Tensor, size: Tensor, value: Tensor, tuned: bool) -> None:
         """The parts of a `Change`."""
         lasting, self._drift = drift if tuned or self._drift is None else (drift + self._drift) / 2, drift
-        to_come = lasting.square().sum(0).mean().sqrt() * max(1.0, self._fading - 1)
-        self._unread.append((torch.stack([to_come.maximum(squared_change.sqrt()), value]), tuned))
+        to_come = self._in_worst_group(lasting.square().sum(0)) * max(1.0, self._fading - 1)
+        self._unread.append(
+            (torch.stack([to_come.maximum(self._in_worst_group(size.square())), value]), tuned)
+        )
         self._iteration += 1
 
     def check(self) -> list[Step]:

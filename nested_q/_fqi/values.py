@@ -21,12 +21,16 @@ _SPREADS_PER_UNIT = 10
 """The default tolerance is then a tenth of a posterior deviation: the Monte Carlo error of 100 draws."""
 
 
+_SPREAD_WEIGHT = 2
+"""An interval loses more coverage by being too narrow than by being off. Set on benchmarks.calibration."""
+
+
 class Change(NamedTuple):
     by_span: list[Tensor]
     drift: Tensor
     """(3, state) of the values' posterior mean, of their spread, and of what the guard took off."""
-    squared: Tensor
-    """The mean over draws and states. Like `drift`, it is in each state's own unit."""
+    size: Tensor
+    """(state,) the root mean square over draws. Like `drift`, it is in each state's own unit."""
     value: Tensor
     """The mean of the new values."""
 
@@ -111,9 +115,9 @@ class NextValues:
         mean, spread, taken_off, guarded, *moves = torch.cat(by_state, dim=1).double()
         unit = (_SPREADS_PER_UNIT * spread).clamp_min(self._reward_unit)
         # The guard can hold the values still while the fit behind them is moving.
-        drift = torch.stack([moves[0], moves[1], taken_off - self._taken_off]) / unit
+        drift = torch.stack([moves[0], _SPREAD_WEIGHT * moves[1], taken_off - self._taken_off]) / unit
         self._taken_off, self._guarded = taken_off, guarded / unit
-        return Change(changes, drift, (moves[2] / unit).square().mean(), mean.mean())
+        return Change(changes, drift, moves[2] / unit, mean.mean())
 
     def guard_effect(self) -> float:
         """About how far the guard has moved the most affected group's values, in posterior deviations."""
