@@ -38,8 +38,9 @@ _NEIGHBOUR_SHARES = (0.25, 0.5, 0.75)
 """How much a row may count for the next arm in order."""
 
 
-_MOST_ARMS_SEARCHED = 3
-"""Beyond, thresholds are drawn at random as in extra trees, since trying them all costs too much."""
+_MOST_SEARCHED = 32
+"""Arms × inputs. Beyond, thresholds are drawn at random as in extra trees: on "clusters", trying them all
+took three quarters of a fit."""
 
 
 class TreeSettings(NamedTuple):
@@ -68,7 +69,12 @@ class ForestTerm:
         self.inputs = design.inputs[self.rows]
         self.weights = self._given_weights = design.weights[self.rows].float()
         self._precisions: Tensor | None = None
-        self.n_arms, self.arm_of_action = column.n_levels, design.tensor(column.levels).long()
+        self.n_arms, levels = column.n_levels, design.tensor(column.levels).long()
+        arms = torch.arange(self.n_arms, device=levels.device)
+        # Where the arms are the actions, they keep the actions' order, which need not be the levels'.
+        self.arm_of_action, self._ranks = (
+            (arms, levels) if self.n_arms == design.n_actions else (levels, arms)
+        )
         self.arms = self.arm_of_action[design.actions[self.rows]]
         self._is_ordered = column.has_neighbours
         self._smoother: Tensor | None = None
@@ -88,7 +94,7 @@ class ForestTerm:
         self, rows: Tensor, outputs: Tensor, forest: TreeSettings, seed: int
     ) -> DecisionTreeRegressor:
         tree = DecisionTreeRegressor(
-            splitter="best" if self.n_arms <= _MOST_ARMS_SEARCHED else "random",
+            splitter="best" if self.n_arms * self.inputs.shape[1] <= _MOST_SEARCHED else "random",
             min_samples_leaf=forest.min_samples_leaf * self.n_arms,
             max_features=forest.max_features,
             random_state=seed,
@@ -174,9 +180,8 @@ class ForestTerm:
         """Let ordered arms borrow their neighbours' rows, if that helps. Gives the held-out losses."""
         self._smoother = None
         best, losses = None, self._held_out_losses(targets, splitting)
-        arms = torch.arange(self.n_arms, device=targets.device)
         for share in _NEIGHBOUR_SHARES if self._is_ordered else ():
-            self._smoother = share ** (arms[:, None] - arms).abs()
+            self._smoother = share ** (self._ranks[:, None] - self._ranks).abs()
             if (trial := self._held_out_losses(targets, splitting)).sum(0).min() >= losses.sum(0).min():
                 break
             best, losses = self._smoother, trial

@@ -25,19 +25,16 @@ _NOISIER = 2.0
 def _arms(design: Design) -> dict[str, ActionColumn]:
     """What the leaves of each of a component's forests tell apart."""
     columns, actions = design.action_columns, np.arange(design.n_actions)
-    main_effects = {
-        f"column{n}": one
-        for n, one in enumerate(columns)
-        if 1 < one.n_levels < len(actions) or one.has_neighbours
-    }
-    return {"state": ActionColumn(0 * actions, False), **main_effects, "action": ActionColumn(actions, False)}
+    main_effects = {f"column{n}": one for n, one in enumerate(columns) if 1 < one.n_levels < len(actions)}
+    each = next((one for one in columns if one.n_levels == len(actions)), ActionColumn(actions, False))
+    return {"state": ActionColumn(0 * actions, False), **main_effects, "action": each}
 
 
 class RandomForest(Approximator):
     """Honest scikit-learn forests for g_s and each g_k, joined by backfitting.
 
     Each component has one forest for what all actions share and one for how they differ, and one for
-    the main effects of each action column, if there are several or it is ordered. Leaves
+    the main effects of each action column, if there are several. Leaves
     shrink towards their ancestors, and those towards zero, by an amount chosen on held-out rows.
     A draw is a Bayesian bootstrap of the rows over a subset of the trees, not a posterior draw
     under a prior on functions: beyond the data its intervals stay as they are at the edge.
@@ -106,12 +103,13 @@ class RandomForest(Approximator):
         for span in spans(slice(0, residuals.shape[1]), self._n_draws, targets.device):
             standard = (targets[..., span] - self._state["centre"]).div_(self._state["unit"])
             residuals[:, span] = to_blocks(standard.expand(self._n_draws, -1), BLOCKS).mT
-        for term in self._terms.values():
+        first, *later = self._terms.values()
+        for term in later:
             if term.fitted is not None:
                 residuals[:, term.rows].sub_(term.fitted)
         for name, term in self._terms.items():
             partial = residuals[:, term.rows]
-            if term.fitted is not None:
+            if term.fitted is not None and term is not first:
                 partial.add_(term.fitted)
             if regrow:
                 settings = TreeSettings(
