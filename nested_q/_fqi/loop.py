@@ -10,6 +10,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from ..approximators.base import Approximator
+from . import guard
 from .backups import Backup
 from .extrapolation import Anderson
 from .problem import Problem
@@ -57,8 +58,9 @@ class Loop:
     def is_done(self) -> bool:
         return self._stopping.is_met
 
-    def guard_effect(self) -> float:
-        return self._values.guard_effect()
+    def cautions(self) -> list[str]:
+        """Of a loop that has converged. While values still move, the guard's lasting effect is unknown."""
+        return self._approximator.cautions() + guard.cautions(self._values.guard_effect())
 
     def advance(self, one_step: bool = False) -> list[Step]:
         """Iterate up to the next test for convergence, or only once."""

@@ -104,12 +104,12 @@ def _values(
     model: NFQI, train: Transitions, test: Transitions, valuation: Valuation, fold: int
 ) -> Array | None:
     try:
-        values, converged = valuation(model, train, test, seed=fold)
+        values, cautions = valuation(model, train, test, seed=fold)
     except Exception as error:
         warnings.warn(f"Its policy could not be valued ({type(error).__name__}: {error})", FitWarning, 2)
         return None
-    if not converged:
-        warnings.warn("FQE has not converged, so the policy's value is unreliable.", FitWarning, 2)
+    for caution in cautions:
+        warnings.warn(caution, FitWarning, 2)
     return values
 
 

@@ -24,8 +24,10 @@ class Valuation:
     settings: _fqe.Settings
     horizon: int
 
-    def __call__(self, model: NFQI, train: Transitions, test: Transitions, seed: int) -> tuple[Array, bool]:
-        """(draw, group) values, and whether FQE converged.
+    def __call__(
+        self, model: NFQI, train: Transitions, test: Transitions, seed: int
+    ) -> tuple[Array, list[str]]:
+        """(draw, group) values, and what FQE has to warn of.
 
         FQE sees `test` alone: on the rows that chose the policy it would find the same lucky noise.
         Its values are averaged over the first states of `train`, which it has not seen.
@@ -41,7 +43,7 @@ class Valuation:
             first = np.flatnonzero(train.starts & (train.groups == group))
             _, v = fit.predict(log(take(train, first[:: -(-len(first) // _MOST_STARTS)])))
             values.append(v.mean(1))
-        return np.column_stack(values), fit.converged
+        return np.column_stack(values), fit.cautions
 
 
 def logged_return(data: Transitions, horizon: int, gamma: float) -> float:

@@ -12,7 +12,6 @@ from sklearn.base import clone
 
 from .._dynamics import rounds
 from .._dynamics.model import Dynamics, learn_dynamics
-from .._fqi import guard
 from .._fqi.backups import Maximum, OptimalityBackup
 from .._fqi.loop import Loop
 from .._fqi.problem import action_mask, build_problem
@@ -83,8 +82,8 @@ class Fitting:
             self.history.append(record)
         if not (self._loop.is_done or record["stopped"]):
             return
-        guard_effect, self._loop = self._loop.guard_effect(), None
-        if chosen := self._end_round(guard_effect):
+        cautions, self._loop = self._loop.cautions() if record["converged"] else [], None
+        if chosen := self._end_round(cautions):
             self.cautions += chosen.cautions
             self.q.phases[-1], chosen.record["chosen"] = (phase, chosen.approximator), True
         else:
@@ -114,11 +113,9 @@ class Fitting:
         limits = {"tol": settings["tol"], "max_iter": min(length, self._max_iter - done)}
         return Loop(approximator, problem, backup, self._rng, resume=bool(done), **limits)
 
-    def _end_round(self, guard_effect: float) -> Iterate | None:
+    def _end_round(self, cautions: list[str]) -> Iterate | None:
         """The iterate that the phase keeps, or None if another round follows."""
         last, (_, approximator) = self._records[-1], self.q.phases[-1]
-        # The values of a fit that is still moving say nothing of the guard's lasting effect.
-        cautions = approximator.cautions() + guard.cautions(guard_effect) if last["converged"] else []
         self._iterates.append(Iterate(_snapshot(approximator), last, cautions))
         if self._rounds is None:
             return self._iterates[-1]

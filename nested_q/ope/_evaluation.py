@@ -89,7 +89,7 @@ def evaluate(
     fqe = None
     if with_fqe := [name for name in names if name in (*WITH_FQE, "magic")]:
         fqe = _fqe.cross_fit(log, fqe_settings, fqe_device, seed)
-        _warnings.of_unconverged_fit(fqe.converged)
+        _warnings.of_fit(fqe.cautions)
 
     lines = []
     for code in np.unique(data.groups):

@@ -30,6 +30,7 @@ from ._log import Log
 
 _TOLERANCE = 0.01
 """`NFQI`'s default."""
+_UNCONVERGED = "FQE has not converged, so its value is unreliable, and any built on it is noisier. Try another approximator."
 
 
 def _timed(log: Log) -> Transitions:
@@ -52,7 +53,7 @@ def _of_groups(data: Transitions, groups: Codes) -> Transitions:
 @dataclass(frozen=True)
 class Fit:
     q: QFunction
-    converged: bool
+    cautions: list[str]
     counts: Array
     """(draw, episode) bootstrap multiplicities of the training episodes, which follow each draw's noise."""
     groups: Codes
@@ -118,7 +119,8 @@ def fit(log: Log, settings: Settings, device: torch.device, rng: np.random.Gener
     noise = setup.perturbation.noise[:, setup.perturbation.clusters[data.starts]]
     counts = np.ones((draws, len(log.subjects)))
     counts[:, is_fitted[log.ends]] = bootstrap_weights(noise.astype(float))
-    return Fit(replace(zero, phases=[(phase, fitted)]), last.converged, counts, groups)
+    cautions = [f"In FQE: {one}" for one in loop.cautions()] if last.converged else [_UNCONVERGED]
+    return Fit(replace(zero, phases=[(phase, fitted)]), cautions, counts, groups)
 
 
 @dataclass(frozen=True)
@@ -131,29 +133,30 @@ class CrossFit:
     tails: Array
     """(draw, episode) the discounted value that follows the last reward: 0 unless the episode is open."""
     counts: Array
-    converged: bool
+    cautions: list[str]
 
     def of(self, rows: Flags, episodes: Flags) -> CrossFit:
         by_episode = self.tails[:, episodes], self.counts[:, episodes]
-        return CrossFit(self.q[:, rows], self.v[:, rows], *by_episode, self.converged)
+        return CrossFit(self.q[:, rows], self.v[:, rows], *by_episode, self.cautions)
 
 
 def cross_fit(log: Log, settings: Settings, device: torch.device, seed: int) -> CrossFit:
     """Two halves share no row, so the mean of their draws has the spread of a fit to all."""
     q, v = np.full((2, settings.draws, len(log.data)), np.nan)
-    shape, converged = (settings.draws, len(log.subjects)), True
+    shape = settings.draws, len(log.subjects)
+    cautions: list[str] = []
     tails, counts, is_open = np.zeros(shape), np.ones(shape), log.ends & ~log.data.terminals
     for (test, train), rng in zip(log.folds(seed, 2), np.random.default_rng(seed).spawn(2), strict=False):
         half = fit(log[train], settings, device, deepcopy(rng))
         q[:, test], v[:, test] = half.predict(log[test])
-        counts[:, train[log.ends]], converged = half.counts, converged and half.converged
+        counts[:, train[log.ends]], cautions = half.counts, cautions or half.cautions
         if (rows := test & is_open & log.data.usable).any():
             tails[:, rows[log.ends]] = log.gamma * half.next_values(log[test], rows[test])
         if (rows := test & ~log.data.usable).any():
             # With no next state, the tail is Q less the expected reward, which the logged one replaces.
             rewards, _ = fit(_myopic(log[train]), settings, device, rng).predict(log[test])
             tails[:, rows[log.ends]] = q[:, rows] - rewards[:, rows[test]]
-    return CrossFit(q, v, tails, counts, converged)
+    return CrossFit(q, v, tails, counts, cautions)
 
 
 def _myopic(log: Log) -> Log:

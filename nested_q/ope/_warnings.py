@@ -112,9 +112,6 @@ def of_undefined(label: Any, undefined: list[str]) -> None:
         )
 
 
-def of_unconverged_fit(converged: bool) -> None:
-    if not converged:
-        warn(
-            "FQE has not converged, so fqe is unreliable, and dr, wdr and magic are noisier. "
-            "Try another approximator."
-        )
+def of_fit(cautions: list[str]) -> None:
+    for caution in cautions:
+        warn(caution)
