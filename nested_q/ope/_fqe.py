@@ -30,7 +30,10 @@ from ._log import Log
 
 _TOLERANCE = 0.01
 """`NFQI`'s default."""
-_UNCONVERGED = "FQE has not converged, so its value is unreliable, and any built on it is noisier. Try another approximator."
+_UNCONVERGED = (
+    "FQE has not converged, so its value is unreliable, and any built on it is noisier. "
+    "Try another approximator."
+)
 
 
 def _timed(log: Log) -> Transitions:
