@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from contextlib import nullcontext
 
 import markdown
 import nbformat
@@ -9,6 +10,8 @@ import pytest
 import yaml
 from nbclient import NotebookClient
 from support import ROOT, examples
+
+import nested_q as nq
 
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -18,7 +21,9 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and "writing" not in page])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile(examples(page), page, "exec"), {})
+    # The tutorial shows what too few patients look like.
+    with pytest.warns(nq.OverlapWarning, match="renal") if "tutorial" in page else nullcontext():
+        exec(compile(examples(page), page, "exec"), {})
 
 
 @pytest.mark.parametrize("page", PAGES)

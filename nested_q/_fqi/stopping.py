@@ -92,18 +92,18 @@ class StoppingRule:
         self.tunings_left, self._error = self.tunings_left[1:], math.inf
         return True
 
-    def _in_worst_group(self, squares: Tensor) -> Tensor:
-        """The root mean. Over all states, a small group would go unheard."""
-        return (
-            squares.new_zeros(self._n_groups).index_add_(0, self._groups, squares * self._shares).max().sqrt()
-        )
+    def _in_worst_groups(self, squares: Tensor) -> Tensor:
+        """The root mean in the worst quarter of the groups. Over all states a small group would go unheard,
+        and among hundreds of tiny ones some never rest."""
+        by_group = squares.new_zeros(self._n_groups).index_add_(0, self._groups, squares * self._shares)
+        return by_group.topk(math.ceil(self._n_groups / 4)).values.mean().sqrt()
 
     def record(self, drift: Tensor, size: Tensor, value: Tensor, tuned: bool) -> None:
         """The parts of a `Change`."""
         lasting, self._drift = drift if tuned or self._drift is None else (drift + self._drift) / 2, drift
-        to_come = self._in_worst_group(lasting.square().sum(0)) * max(1.0, self._fading - 1)
+        to_come = self._in_worst_groups(lasting.square().sum(0)) * max(1.0, self._fading - 1)
         self._unread.append(
-            (torch.stack([to_come.maximum(self._in_worst_group(size.square())), value]), tuned)
+            (torch.stack([to_come.maximum(self._in_worst_groups(size.square())), value]), tuned)
         )
         self._iteration += 1
 

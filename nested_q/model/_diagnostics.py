@@ -21,6 +21,7 @@ from ._fitted import Fitted
 
 _RANGE_SLACK = 0.1
 """The share of the range by which a smooth fit may overshoot it without a warning. Set by hand."""
+_FEW_REWARDS = 12
 
 
 def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
@@ -104,7 +105,9 @@ def return_range(data: Transitions, gamma: float) -> tuple[float, float]:
 def warn_if_out_of_range(q: Posterior, data: Transitions, gamma: float) -> None:
     low, high = return_range(data, gamma)
     span = high - low if 0 < high - low < math.inf else np.abs(data.rewards).max()
-    slack, mean = _RANGE_SLACK * span + 1e-12, q.mean[q.allowed]
+    # The extremes of a measurement bound it less surely than those of a score or an event.
+    share = _RANGE_SLACK * (1 if len(np.unique(data.rewards)) <= _FEW_REWARDS else 3)
+    slack, mean = share * span + 1e-12, q.mean[q.allowed]
     if not low - slack <= mean.min() <= mean.max() <= high + slack:
         warn(
             f"Q reaches from {mean.min():.3g} to {mean.max():.3g} at logged states, but the rewards allow "

@@ -53,7 +53,7 @@ def test_the_true_class_wins_clearly_and_predicts_with_calibration(result):
     assert_allclose(
         table.loc["additive", "excess"], table.loc["additive", "error"] - table.loc["full", "error"]
     )
-    assert_allclose(table.loc["full", "coverage"], 0.9, atol=0.06)
+    assert_allclose(table.loc["full", "coverage"], 0.9, atol=0.08)  # The small group has 40 episodes.
     assert_allclose(result.calibration.loc["typical", "full"], result.calibration.columns, atol=0.06)
     assert not any(hasattr(model, "history_") for model in MODELS.values())
 

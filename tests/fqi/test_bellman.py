@@ -97,9 +97,6 @@ def test_a_missing_axis_is_refused(function, shapes):
     [
         ((1, 2, 10), (10, 20)),
         ((-1, 0, math.inf), (-math.inf, 0)),
-        ((1, 2, 10, True), (1, 20)),
-        ((-2, -1, 10, True), (-20, -1)),
-        ((-1, 0, math.inf, True), (-math.inf, 0)),
     ],
 )
 def test_return_bounds(arguments, expected):

@@ -17,6 +17,7 @@ from nested_q._fqi import resources
 from nested_q._fqi.backups import Maximum
 from nested_q.approximators import HierarchicalLinear
 from nested_q.approximators._gaussian.cholesky import Tier
+from nested_q.approximators._gaussian.regression import Cell
 from nested_q.model import _checkpoint
 from nested_q.model._estimator import fitted
 
@@ -50,8 +51,8 @@ def on_meta(value):
         return {key: on_meta(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(on_meta, value))
-    if isinstance(value, Tier):
-        return Tier(*map(on_meta, value))
+    if isinstance(value, Tier | Cell):
+        return type(value)(*map(on_meta, value))
     if type(value).__module__.startswith("nested_q") and not isinstance(value, tuple):
         moved = object.__new__(type(value))
         vars(moved).update(on_meta(vars(value)))

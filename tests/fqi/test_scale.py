@@ -53,11 +53,15 @@ def test_the_size_of_a_span_changes_no_mean(approximator, monkeypatch):
 
 
 @pytest.mark.parametrize(("device", "backend"), [("cuda", "cuda"), ("cpu", "mkldnn")])
-def test_double_precision_stays_where_the_user_has_allowed_tf32(device, backend, monkeypatch):
+def test_double_precision_stays_where_the_user_has_allowed_tf32(device, backend):
     arguments = HierarchicalLinear(), trial(FRAME), 10_000, 10, 0.01, torch.device(device)
     assert resources.precision(*arguments) == torch.float32
-    monkeypatch.setattr(getattr(torch.backends, backend).matmul, "fp32_precision", "tf32")
-    assert resources.precision(*arguments) == torch.float64
+    matmul = getattr(torch.backends, backend).matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert resources.precision(*arguments) == torch.float64
+    finally:
+        matmul.fp32_precision = before
 
 
 class Reads(TorchFunctionMode):
