@@ -181,6 +181,6 @@ def convergence(model: NFQI, *, ax: Axes | None = None) -> Axes:
         )
     lines.append(ax.axhline(fitted(model).settings["tol"], color="black", linestyle="--", linewidth=0.8))
     add_legend(ax, lines, [*phases, "tolerance"])
-    ax.set(xlabel="iteration", ylabel="error, in standard deviations of the reward")
+    ax.set(xlabel="iteration", ylabel="estimated distance to the fixed point")
     add_title(ax, f"{outcome} after {len(model.history_)} iterations")
     return ax
