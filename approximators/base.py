@@ -19,12 +19,25 @@ from ._checks import require_choice as require_choice
 from ._checks import require_counts as require_counts
 
 
+class Factor(NamedTuple):
+    """One of the columns whose levels make up a group."""
+
+    components: NDArray[np.int64]
+    """(group,) the component of each group's level; 0 for a background, which has none of its own."""
+    is_exchangeable: bool
+    """Whether its levels are a sample from one population, and so share their prior scales."""
+
+
 @dataclass(frozen=True)
 class Design:
     """The rows of a nested regression: y = g_0(x, a) + g_k(x, a) for a row of group k >= 1.
 
     Component 0 is the shared function and covers every row; component k covers group k.
     Rows come sorted by group, then action, so that each (group, action) cell is a slice.
+    Where the groups have no background, group 0 has no rows.
+
+    With several `factors` a group is a combination of their levels, and adds up those levels' components.
+    Only a class that sets `takes_factors` is given such a design.
     """
 
     inputs: Tensor
@@ -53,6 +66,21 @@ class Design:
     """Of the targets of `refit` and the inputs of `bind`."""
     action_columns: tuple[ActionColumn, ...] = ()
     """The columns whose levels make up an action. Without any, the actions are unrelated labels."""
+    factors: tuple[Factor, ...] = ()
+    """By default one, whose background is group 0."""
+
+    def __post_init__(self) -> None:
+        if not self.factors:
+            object.__setattr__(self, "factors", (Factor(np.arange(self.n_groups), False),))
+
+    @cached_property
+    def membership(self) -> NDArray[np.bool_]:
+        """(group, component) which components add up to each group's function."""
+        is_member = np.zeros((self.n_groups, self.n_components), dtype=bool)
+        is_member[:, 0] = True
+        for factor in self.factors:
+            is_member[np.arange(self.n_groups), factor.components] = True
+        return is_member
 
     @cached_property
     def action_basis(self) -> ActionBasis:
@@ -68,8 +96,12 @@ class Design:
         return self.noise.shape[0]
 
     @property
-    def n_components(self) -> int:
+    def n_groups(self) -> int:
         return self.counts.shape[0]
+
+    @property
+    def n_components(self) -> int:
+        return 1 + max(int(factor.components.max()) for factor in self.factors)
 
     @property
     def n_actions(self) -> int:
@@ -81,7 +113,7 @@ class Design:
         return range(0 if self.shared else 1, self.n_components)
 
     def rows(self, component: int) -> slice:
-        """The rows that a component applies to."""
+        """The rows that a component applies to, where there is one factor."""
         return slice(0, len(self.inputs)) if component == 0 else self.group_rows(component)
 
     def group_rows(self, group: int) -> slice:
@@ -147,8 +179,15 @@ class Approximator(BaseEstimator, ABC):
     """How the draws are made; printed beside every interval."""
     takes_float32: ClassVar[bool] = False
     """Whether a large fit may set `Design.precision` to float32."""
+    takes_factors: ClassVar[bool] = False
+    """Whether it fits a design with several factors."""
     memory_settings: ClassVar[tuple[str, ...]] = ()
     """Those to lower if a fit is too large."""
+
+    @property
+    def ignores_background(self) -> bool:
+        """Whether its settings make every factor exchangeable, even one that has a background."""
+        return False
 
     def memory(self, size: Size) -> float:
         """The fewest bytes that a fit holds, by which one that is too large is refused before it starts."""

@@ -66,6 +66,10 @@ class HierarchicalLinear(Approximator):
         self.samples = samples
         self.robust = robust
 
+    @property
+    def ignores_background(self) -> bool:
+        return self.exchangeable
+
     def memory(self, size: Size) -> float:
         return regression_memory(size, 1 + size.inputs)
 

@@ -225,3 +225,50 @@ class Linear(Problem):
 
     def queries(self) -> Array:
         return np.array([(a, b) for a in (-1.0, 0.0, 1.0) for b in (-1.5, -0.5, 0.5, 1.5)])
+
+
+@dataclass(frozen=True)
+class RareEvent(Problem):
+    """Five steps, each with a small risk of an event that costs 1 and ends the episode. The state is noise."""
+
+    episodes: tuple[int, ...] = (200, 12)
+    risks: tuple[tuple[float, float], ...] = ((0.03, 0.03), (0.03, 0.03))
+    """(group, action)"""
+    steps = 5
+
+    def start(self, n: int, rng: Rng) -> Array:
+        return rng.standard_normal((n, 1))
+
+    def step(self, states: Array, actions: Codes, group: int, rng: Rng) -> tuple[Array, Array]:
+        has_event = rng.random(len(states)) < np.take(self.risks[group], actions)
+        return self.start(len(states), rng), np.where(has_event, -1.0, 0.0)
+
+    @staticmethod
+    def _value(risk: float) -> float:
+        return -risk / (1 - GAMMA * (1 - risk))
+
+    def optimal_q(self, states: Array, group: int) -> Array:
+        risks = np.array(self.risks[group])
+        return np.tile(GAMMA * (1 - risks) * self._value(risks.min()) - risks, (len(states), 1))
+
+    def queries(self) -> Array:
+        return np.linspace(-1, 1, 5)[:, None]
+
+    def regret(self, policy: Callable[[Array], Codes], group: int, seed: int) -> float:
+        actions = policy(norm.ppf((np.arange(200) + 0.5) / 200)[:, None])
+        return self._value(min(self.risks[group])) - self._value(np.take(self.risks[group], actions).mean())
+
+    def sample(self, seed: int, logging: Callable[[Array, Rng], Codes] | None = None) -> nq.Transitions:
+        rng, steps = np.random.default_rng(seed), []
+        for group, n in enumerate(self.episodes):
+            states, ids = self.start(n, rng), sum(self.episodes[:group]) + np.arange(n)
+            for _ in range(self.steps):
+                actions = logging(states, rng) if logging else rng.integers(2, size=len(ids))
+                following, rewards = self.step(states, actions, group, rng)
+                steps.append(
+                    (states, actions, rewards, following, rewards < 0, np.full_like(ids, group), ids)
+                )
+                states, ids = following[rewards == 0], ids[rewards == 0]
+        names = ("states", "actions", "rewards", "next_states", "terminals", "groups", "episodes")
+        arrays = dict(zip(names, map(np.concatenate, zip(*steps, strict=True)), strict=True))
+        return nq.Transitions.from_arrays(**arrays, background=0)

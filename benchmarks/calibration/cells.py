@@ -18,6 +18,7 @@ from ..problems import (
     NoiseColumns,
     NoOverlap,
     Problem,
+    RareEvent,
     Tabular,
 )
 
@@ -35,7 +36,11 @@ OTHERS = {
 }
 TIES = {f"lead {lead}": Tabular(lead=lead) for lead in LEADS}
 SWEEP = {"dosing" if d == 1 else f"difference {d}": Dosing(differences=(0, d)) for d in DIFFERENCES}
-WELL_POSED: dict[str, Problem] = SIZES | OTHERS | TIES | SWEEP
+RARE = {
+    "rare event": RareEvent(),
+    "rare event, unequal": RareEvent((200, 30), ((0.04, 0.02), (0.05, 0.1))),
+}
+WELL_POSED: dict[str, Problem] = SIZES | OTHERS | TIES | SWEEP | RARE
 PROBLEMS = WELL_POSED | {"no overlap": NoOverlap()}
 
 VARIANTS = {

@@ -46,6 +46,7 @@ def measure(model: nq.NFQI, problem: Problem, data: nq.Transitions, seed: int) -
         own = _accuracy(q, truth) | {
             "regret": problem.regret(partial(model.predict, group=group), group, seed)
         }
+        own["no_event"] = float(not data.rewards[data.groups == group].any())
         if not problem.categorical:
             far = model.posterior(states[:1] - 5 * data.states.std(0), group)
             own["far_width90"] = float(np.diff(far.interval(0.9), axis=0).mean())
