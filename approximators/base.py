@@ -17,6 +17,7 @@ from torch import Tensor
 from ._actions import ActionBasis, ActionColumn
 from ._checks import require_choice as require_choice
 from ._checks import require_counts as require_counts
+from ._coding import Coding
 
 
 class Factor(NamedTuple):
@@ -26,6 +27,7 @@ class Factor(NamedTuple):
     """(group,) the component of each group's level; 0 for a background, which has none of its own."""
     is_exchangeable: bool
     """Whether its levels are a sample from one population, and so share their prior scales."""
+    name: str = "group"
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,8 @@ class Design:
     """The columns whose levels make up an action. Without any, the actions are unrelated labels."""
     factors: tuple[Factor, ...] = ()
     """By default one, whose background is group 0."""
+    coding: Coding | None = None
+    """How the inputs were made from the user's columns, if they were."""
 
     def __post_init__(self) -> None:
         if not self.factors:
@@ -233,6 +237,14 @@ class Approximator(BaseEstimator, ABC):
     @abstractmethod
     def set_state(self, state: dict[str, Tensor]) -> None:
         """Take over a state from `get_state`, possibly on another device."""
+
+    def draw_prior(self, targets: Tensor) -> None:
+        """After `prepare`, make `predict` give draws from the prior. The (row,) targets set its units."""
+        raise ValueError(f"{type(self).__name__} has no prior to draw from.")
+
+    def describe(self) -> dict[str, dict[str, str]]:
+        """What `print(model)` shows of the terms and priors, by heading, from the settings alone."""
+        return {}
 
     def cautions(self) -> list[str]:
         """What went wrong in the last `tune`, each with its remedy. A fit gives them as warnings."""

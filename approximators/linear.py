@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,19 +13,28 @@ from torch import Tensor
 
 from ._blocks import in_spans
 from ._checks import require_choice, require_counts
+from ._coding import Coding, as_tensor, from_tensor
+from ._formula import FormulaColumns, Terms, parse
 from ._gaussian import inference
-from ._gaussian.layout import term_names
+from ._gaussian.cholesky import Scales
+from ._gaussian.description import describe_priors
 from ._gaussian.likelihood import MarginalLikelihood
-from ._gaussian.priors import ScalePrior
+from ._gaussian.priors import Priors, ScalePrior
 from ._gaussian.regression import Regression, evaluate, regression_memory, with_intercept
-from ._gaussian.sampler import RandomizeThenOptimize
-from ._resampling import location_and_scale
+from ._gaussian.sampler import RandomizeThenOptimize, prior_coefficients
+from ._gaussian.terms import StateTerms
+from ._gaussian.tuning import MOST_SAMPLES, ScaleTuner, affordable_samples, standardized
+from ._linear_parameters import Description, Labels, as_fitted, in_data_units
 from .base import Approximator, Design, Parameter, Size
 
 _BASIS_ROWS = 2048
 """That the basis is fitted on, and a model file holds. Set by hand."""
 _SCALING_ROWS = 2**16
 """Enough to know a mean within half a percent of a standard deviation."""
+_ORIGIN_PRIOR = 2.0
+"""Standard deviations of a feature. It lets intercepts and slopes correlate up to about 0.97. Set by hand."""
+_MOST_DIVERGENCES = 0.02
+"""The share of NUTS transitions above which a fit warns. Set by hand."""
 
 
 class HierarchicalLinear(Approximator):
@@ -32,9 +42,15 @@ class HierarchicalLinear(Approximator):
 
     Args:
         basis: A scikit-learn transformer of the scaled state, such as `SplineTransformer()`.
+        formula: In place of `basis`, the state's terms in the table's own columns and units, such as
+            "bs(k, df=5) + age * urine". Each term gets its own scales.
+        by_group: The terms that vary by group, such as "age", or "1" for the intercept alone. None is all.
+        by_action: Likewise, those that vary by action.
+        priors: Pyro distributions for any of "group_scale", "shared_scale" and "noise", in the reward's
+            units, and for "noise_ratio".
         interactions: Whether slopes differ by action. Without, one action is best in every state.
-        exchangeable: One noise level and one set of scales for all groups, as in a classical mixed
-            model. Use it for many small groups; by default each group learns its own.
+        exchangeable: Treat all groups alike, the background too, with one noise level and one set of scales,
+            as in a classical mixed model. That is also what a factor without a background gets.
         inference: How the scales are sampled: "fast" (around their mode) or "nuts".
         chains: NUTS chains.
         samples: NUTS samples per chain, after as many warm-up steps.
@@ -45,12 +61,16 @@ class HierarchicalLinear(Approximator):
     """
 
     method = "hierarchical linear posterior"
-    takes_float32 = True
+    takes_factors = True
 
     def __init__(
         self,
         basis: Any = None,
         *,
+        formula: str | None = None,
+        by_group: Terms | None = None,
+        by_action: Terms | None = None,
+        priors: Priors | None = None,
         interactions: bool = True,
         exchangeable: bool = False,
         inference: str = "fast",
@@ -59,6 +79,10 @@ class HierarchicalLinear(Approximator):
         robust: bool = True,
     ) -> None:
         self.basis = basis
+        self.formula = formula
+        self.by_group = by_group
+        self.by_action = by_action
+        self.priors = priors
         self.interactions = interactions
         self.exchangeable = exchangeable
         self.inference = inference
@@ -67,80 +91,173 @@ class HierarchicalLinear(Approximator):
         self.robust = robust
 
     @property
+    def _has_formula(self) -> bool:
+        return any(setting is not None for setting in (self.formula, self.by_group, self.by_action))
+
+    @property
+    def takes_float32(self) -> bool:  # type: ignore[override]
+        """A formula's thresholds and logarithms need the table's own values."""
+        return not self._has_formula
+
+    @property
     def ignores_background(self) -> bool:
         return self.exchangeable
 
     def memory(self, size: Size) -> float:
-        return regression_memory(size, 1 + size.inputs)
+        return regression_memory(size, 1 if self._has_formula else 1 + size.inputs)
 
-    def prepare(self, design: Design, rng: np.random.Generator) -> None:
+    def _check_settings(self) -> None:
         require_choice("inference", self.inference, ("fast", "nuts"))
         require_counts(chains=self.chains, samples=self.samples)
-        self._rng = rng
-        self._state: dict[str, Tensor] = {}
-        if self.basis is not None:
-            # The transformer is refitted on these rows when a file is loaded, so none is pickled.
-            extremes = torch.cat([design.inputs.argmin(0), design.inputs.argmax(0)])
-            sample = torch.as_tensor(
-                rng.permutation(len(design.inputs))[:_BASIS_ROWS], device=extremes.device
+        if isinstance(self.basis, str):
+            raise ValueError(f"basis must be a transformer. For a formula, write formula={self.basis!r}.")
+        if self._has_formula and self.basis is not None:
+            raise ValueError(
+                "basis cannot go with formula, by_group or by_action. In a formula, bs() is a spline."
             )
-            self._state["basis_rows"] = design.inputs[torch.cat([extremes, sample]).unique()]
-            self._state["basis_seed"] = torch.tensor(rng.integers(2**31), device=extremes.device)
-            self._fit_basis()
-        columns = self._expand(design.inputs[:: -(-len(design.inputs) // _SCALING_ROWS)])
-        # One gain for all columns: scaling each alone would blow up splines that few rows reach.
-        self._state["gain"] = (columns.var(0, correction=0).sum() + 1e-12).rsqrt()
-        self._state["column_mean"] = columns.mean(0)
-        features = in_spans(self._features, design.inputs, columns.shape[1], design.precision)
-        self._regression = Regression(design, features)
-        self._prior = ScalePrior(design, self.interactions, self.exchangeable)
-        self._mode = self._prior.start()
-        self._state["action_parts"] = design.tensor(design.action_basis.codes).long()
+        if self.by_action is not None and not self.interactions:
+            raise ValueError("by_action cannot go with interactions=False, which means by_action='1'.")
 
-    def _fit_basis(self) -> None:
-        self._basis = clone(self.basis)
-        unseeded = [
-            k for k, v in self._basis.get_params().items() if k.endswith("random_state") and v is None
-        ]
-        self._basis.set_params(**dict.fromkeys(unseeded, int(self._state["basis_seed"])))
-        self._basis.fit(self._state["basis_rows"].cpu().numpy())
+    def describe(self) -> dict[str, dict[str, str]]:
+        self._check_settings()
+
+        def written(setting: str, text: Terms | None, otherwise: str) -> str:
+            return otherwise if text is None else " + ".join(map(str, parse(setting, text)))
+
+        shared = written("formula", self.formula, f"1 + {'state' if self.basis is None else 'basis(state)'}")
+        by_action = written("by_action", self.by_action, shared if self.interactions else "1")
+        terms = {
+            "shared": shared,
+            "by action": by_action,
+            "by group": written("by_group", self.by_group, shared),
+        }
+        return {"Terms": terms, "Priors": describe_priors(self.priors)}
+
+    def prepare(self, design: Design, rng: np.random.Generator) -> None:
+        self._check_settings()
+        if self.exchangeable:
+            design = replace(design, factors=tuple(f._replace(is_exchangeable=True) for f in design.factors))
+        self._rng, inputs = rng, design.inputs
+        self._state = {"action_parts": design.tensor(design.action_basis.codes).long()}
+        if self._has_formula or self.basis is not None:
+            # The columns are learned again from these rows when a file is loaded, so nothing is pickled.
+            extremes = torch.cat([inputs.argmin(0), inputs.argmax(0)])
+            sample = torch.as_tensor(rng.permutation(len(inputs))[:_BASIS_ROWS], device=inputs.device)
+            self._state["basis_rows"] = inputs[torch.cat([extremes, sample]).unique()]
+            self._state["basis_seed"] = torch.tensor(rng.integers(2**31), device=inputs.device)
+        coding = design.coding or Coding.plain(inputs.shape[1])
+        self._learn_columns(coding)
+        terms = self._formula.terms(self.by_group, self.by_action) if self._has_formula else StateTerms()
+        if not self.interactions:
+            terms = terms._replace(by_action=tuple(start == 0 for start in terms.starts))
+        exchangeable = {
+            factor.name: levels
+            for factor in design.factors
+            if factor.is_exchangeable and (levels := np.setdiff1d(factor.components, [0]).tolist())
+        }
+        self._state["description"] = as_tensor(Description(coding, terms, exchangeable), inputs.device)
+
+        columns = self._expand(inputs[:: -(-len(inputs) // _SCALING_ROWS)])
+        of_columns = terms.of_features(1 + columns.shape[1])[1:]
+        means = columns.mean(0)
+        variances = (columns - means).square().mean(0).cpu().numpy()
+        # One gain for all of a term's columns: scaling each alone would blow up splines that few rows reach.
+        totals = np.bincount(of_columns, variances, minlength=1)[of_columns]
+        varies = totals > 1e-24 * means.square().cpu().numpy()
+        gains = varies / np.sqrt(np.where(varies, totals, 1))
+        self._state["gain"], self._state["column_mean"] = design.tensor(gains), means
+        features = in_spans(self._features, inputs, 1 + columns.shape[1], design.precision)
+        self._regression, self._tuner = (
+            Regression(design, features, terms=terms),
+            ScaleTuner(self.priors, terms),
+        )
+
+        # Independent intercepts and slopes about a learned origin are correlated ones about any other.
+        has_origin = np.array(terms.by_group)[of_columns] * bool(exchangeable)
+        self._origin_spread = design.tensor(_ORIGIN_PRIOR * has_origin * gains * np.sqrt(variances))
+        self._origin = [torch.zeros_like(means).requires_grad_()] if has_origin.any() else []
+        self._state["origin"] = torch.zeros_like(means)
+
+    def _learn_columns(self, coding: Coding | None) -> None:
+        if self._has_formula:
+            assert coding is not None
+            self._formula = FormulaColumns(self.formula, coding, self._state["basis_rows"].cpu().numpy())
+        elif self.basis is not None:
+            self._basis = clone(self.basis)
+            unseeded = [
+                k for k, v in self._basis.get_params().items() if k.endswith("random_state") and v is None
+            ]
+            self._basis.set_params(**dict.fromkeys(unseeded, int(self._state["basis_seed"])))
+            self._basis.fit(self._state["basis_rows"].cpu().numpy())
 
     def _expand(self, inputs: Tensor) -> Tensor:
-        if self.basis is None:
+        if "basis_rows" not in self._state:
             return inputs
-        columns = self._basis.transform(inputs.cpu().numpy())
+        columns = (self._formula if self._has_formula else self._basis.transform)(inputs.cpu().numpy())
         dense = columns.toarray() if hasattr(columns, "toarray") else np.asarray(columns)
         return torch.tensor(dense, dtype=inputs.dtype, device=inputs.device)
 
     def _features(self, inputs: Tensor) -> Tensor:
         return with_intercept((self._expand(inputs) - self._state["column_mean"]) * self._state["gain"])
 
-    def tune(self, targets: Tensor, final: bool) -> None:
-        centre, unit = location_and_scale(self._regression.design, targets)
-        likelihood = MarginalLikelihood(self._regression, (targets - centre) / unit)
-        self._mode, self._has_mode = inference.find_mode(self._prior, likelihood, self._mode, final)
-        if not final or self.inference == "fast":
-            samples = inference.affordable_samples(self._regression, inference.SAMPLES if final else 1)
-            points = inference.sample_scales(self._prior, likelihood, self._mode, samples, self._rng)
-        else:
-            points = self._run_chains(likelihood, unit)
-        scales = self._prior.scales(points, unit)
-        self._state["prior"], self._state["noise"] = scales
-        self._solver = RandomizeThenOptimize(self._regression, scales, targets, self._rng, self.robust)
+    def _about_origin(self, likelihood: MarginalLikelihood) -> MarginalLikelihood:
+        for standard in self._origin:
+            origin = standard * self._origin_spread
+            self._state["origin"] = origin.detach()
+            identity = torch.eye(1 + len(origin), dtype=origin.dtype, device=origin.device)
+            return likelihood.transformed(
+                identity - identity[:, :1] * torch.nn.functional.pad(origin, (1, 0))
+            )
+        return likelihood
 
-    def _run_chains(self, likelihood: MarginalLikelihood, unit: Tensor) -> Tensor:
+    def tune(self, targets: Tensor, final: bool) -> None:
+        design, tuner = self._regression.design, self._tuner
+        standard, unit = standardized(design, targets)
+        centred = MarginalLikelihood(self._regression, standard)
+        tuner.pool(centred)
+
+        def with_origin(scales: Scales) -> Tensor:
+            return self._about_origin(centred)(scales) - sum(own.square().sum() for own in self._origin) / 2
+
+        tuner.search(design, unit, with_origin, final, also=self._origin)
+        likelihood, prior = self._about_origin(centred), tuner.prior(design, unit)
+        if final and self.inference == "nuts":
+            points = self._run_chains(prior, likelihood)
+        else:
+            points = tuner.sample(
+                likelihood, unit, affordable_samples(self._regression) if final else 1, self._rng
+            )
+        scales = prior.scales(points, unit)
+        self._state["prior"], self._state["noise"] = scales.prior, prior.noise_by_component(scales)
+        self._solver = RandomizeThenOptimize(
+            likelihood.regression, scales, targets, self._rng, self.robust, pooling=tuner.pooling
+        )
+
+    def _run_chains(self, prior: ScalePrior, likelihood: MarginalLikelihood) -> Tensor:
         """Keeps the chains, and gives a thinned sample of them."""
-        chains = inference.nuts(self._prior, likelihood, self._mode, self.chains, self.samples, self._rng)
-        prior, noise = self._prior.scales(chains.flatten(0, 1), unit)
-        self._state["nuts_prior"] = prior.unflatten(0, chains.shape[:2])
-        self._state["nuts_noise"] = noise.unflatten(0, chains.shape[:2])
-        samples = inference.affordable_samples(self._regression, 4 * inference.SAMPLES)
-        thinned = chains.flatten(0, 1)[:: max(1, len(prior) // samples)]
-        conditionals = likelihood.around(self._prior.scales(self._mode[None]))
-        return inference.spike_and_slab(self._prior, conditionals, thinned, self._rng)
+        starts = self._tuner.sample(likelihood, prior.unit, max(2, self.chains), self._rng)[: self.chains]
+        points, diverging = inference.nuts(prior, likelihood, starts, self.samples, self._rng)
+        scales = prior.scales(points := points.flatten(0, 1), prior.unit)
+        self._state["nuts_prior"] = scales.prior.unflatten(0, diverging.shape)
+        self._state["nuts_noise"] = prior.noise_by_component(scales).unflatten(0, diverging.shape)
+        self._state["nuts_diverging"] = diverging.to(scales.prior.device)
+        samples = affordable_samples(self._regression, fewest=MOST_SAMPLES)
+        return points[self._rng.permutation(np.linspace(0, len(points) - 1, samples).round().astype(int))]
+
+    def draw_prior(self, targets: Tensor) -> None:
+        design = self._regression.design
+        scales = self._tuner.prior_scales(design, targets, self._rng)
+        self._state["coefficients"] = prior_coefficients(self._regression, scales, targets, self._rng)
 
     def cautions(self) -> list[str]:
-        return inference.cautions(self._has_mode)
+        cautions, diverging = self._tuner.cautions(), self._state.get("nuts_diverging")
+        if diverging is not None and diverging.double().mean() > _MOST_DIVERGENCES:
+            cautions.append(
+                f"{int(diverging.sum())} of {diverging.numel()} NUTS transitions diverged, so the chains "
+                "may miss part of the scales' posterior. Raise `samples`, which lengthens the warm-up, or "
+                "state narrower `priors`."
+            )
+        return cautions
 
     def refit(self, targets: Tensor) -> None:
         self._state["coefficients"] = self._solver.solve(targets)
@@ -155,37 +272,28 @@ class HierarchicalLinear(Approximator):
     def get_state(self) -> dict[str, Tensor]:
         return dict(self._state)
 
+    def _description(self) -> Description | None:
+        text = self._state.get("description")
+        return None if text is None else cast("Description", from_tensor(text, Description))
+
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._state = dict(state)
-        if self.basis is not None:
-            self._fit_basis()
+        description = self._description()
+        self._learn_columns(description.coding if description else None)
 
     def parameters(
         self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
     ) -> dict[str, dict[str, Parameter]]:
         state = {name: value.cpu().numpy() for name, value in self._state.items()}
-        columns = list(inputs) if self.basis is None else self._basis_names(inputs)
-        per_unit = np.r_[1.0, np.full(len(columns), state["gain"])]
-        coefficients = np.moveaxis(state["coefficients"] * per_unit, 0, 1)
-        draws = len(coefficients)
-        block = np.arange(draws) // -(-draws // len(state["prior"]))
-        axes = {"action": actions, "feature": ["intercept", *columns]}
-        terms = term_names(state.get("action_parts", np.array([-1])))  # Format 1 had plain actions only.
-        scale_axes = {"component": ["shared", *map(str, groups[1:])], "term": terms}
-        posterior = {
-            "shared": Parameter(coefficients[None, :, 0], axes),
-            "scale": Parameter(state["prior"][None, block], scale_axes),
-            "noise": Parameter(state["noise"][None, block], {"group": groups}),
-        }
-        if len(groups) > 1:
-            posterior["deviation"] = Parameter(coefficients[None, :, 1:], {"foreground": groups[1:], **axes})
-        if "nuts_prior" not in state:
-            return {"posterior": posterior}
-        chains = {
-            "scale": Parameter(state["nuts_prior"], scale_axes),
-            "noise": Parameter(state["nuts_noise"], {"group": groups}),
-        }
-        return {"posterior": posterior, "regression": chains}
+        are_inputs, description = "basis_rows" not in state, self._description()
+        columns = (
+            inputs if are_inputs else self._formula.names if self._has_formula else self._basis_names(inputs)
+        )
+        labels = Labels(columns, actions, groups)
+        parameters = as_fitted(state, description.terms if description else StateTerms(), labels)
+        if description:
+            parameters["posterior"] |= in_data_units(state, description, labels, are_inputs)
+        return parameters
 
     def _basis_names(self, inputs: Sequence[str]) -> list[str]:
         if hasattr(self._basis, "get_feature_names_out"):

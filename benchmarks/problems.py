@@ -229,7 +229,7 @@ class Linear(Problem):
 
 @dataclass(frozen=True)
 class RareEvent(Problem):
-    """Five steps, each with a small risk of an event that costs 1 and ends the episode. The state is noise."""
+    """Five steps, each with a small risk of an event that costs 1 and ends it. The state is noise."""
 
     episodes: tuple[int, ...] = (200, 12)
     risks: tuple[tuple[float, float], ...] = ((0.03, 0.03), (0.03, 0.03))

@@ -125,7 +125,8 @@ class BlockCholesky:
         if layout.shape.by_action:
             coefficients[:, 0, :, :width] += inner[:, :, 0]
         else:
-            coefficients[:, 1:, :, :width] += einsum("ai,sgipd->sgapd", layout.block_loadings, inner)
+            loadings = layout.block_loadings[: coefficients.shape[2]]
+            coefficients[:, layout.block_components, :, :width] += einsum("ai,sgipd->sgapd", loadings, inner)
         if cells:
             met = cells[0].cross @ (coefficients[:, :1] + coefficients[:, 1:])
             solved.append(cells[0].backward(halfway[2] - met))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +18,18 @@ class MarginalLikelihood:
     """Of (row,) targets, in logarithms, for each sample of the scales."""
 
     def __init__(self, regression: Regression, targets: Tensor) -> None:
-        design, self.regression = regression.design, regression
+        design, self.regression, self._targets = regression.design, regression, targets
         statistics = regression.statistics(lambda cell: targets[None, cell.rows])
         self._statistics = to_blocks(statistics, 1).movedim(1, -1)
-        groups = [design.group_rows(group) for group in range(design.n_components)]
-        self._squares = torch.stack([design.weights[rows] @ targets[rows] ** 2 for rows in groups])
+        squares = (design.weights * targets**2).split(design.counts.sum(1).tolist())
+        self._squares = torch.stack([own.sum() for own in squares])
         self._sizes = design.tensor(design.counts.sum(1))
+
+    def transformed(self, matrix: Tensor) -> MarginalLikelihood:
+        """Where the features are multiplied by this matrix."""
+        other = copy(self)
+        other.regression, other._statistics = self.regression.transformed(matrix), matrix.T @ self._statistics
+        return other
 
     def _factor(self, scales: Scales) -> BlockCholesky:
         return BlockCholesky(self.regression.layout, self.regression.grams, scales)
@@ -34,6 +42,14 @@ class MarginalLikelihood:
         misfit = scales.noise**-2 @ self._squares - explained
         return -0.5 * misfit - factor.half_log_determinant() - scales.noise.log() @ self._sizes
 
+    def kurtosis(self, scales: Scales) -> float:
+        """Of the residuals about the posterior mean, for one sample of the scales."""
+        factor, regression = self._factor(scales), self.regression
+        _, mean = factor.backward(factor.forward(self._statistics))
+        fitted = regression.fitted(regression.unrotated(mean[0].movedim(-1, 1)))[0]
+        squares = regression.design.weights * (self._targets - fitted) ** 2 + 1e-30
+        return (squares.square().mean() / squares.mean() ** 2).item()
+
     def around(self, scales: Scales) -> Conditionals:
         """For one sample of the scales."""
         with torch.enable_grad():
@@ -43,49 +59,75 @@ class MarginalLikelihood:
             covariances = torch.autograd.grad(2 * factor.half_log_determinant().sum(), precisions)
         with torch.no_grad():
             means, _ = factor.backward(factor.forward(self._statistics))
-        blocks = [
-            (tier.scales.view(-1, size), mean.reshape(-1, size), covariance.reshape(-1, size, size))
-            for tier, mean, covariance in zip(factor.tiers, means, covariances, strict=True)
-            if tier.scales.numel() and (size := tier.scales.shape[-1])
-        ]
-        return Conditionals(blocks, *scales.prior.shape[1:])
+        return Conditionals(
+            [
+                Blocks(tier.scales.view(-1, size), mean.reshape(-1, size), covariance.reshape(-1, size, size))
+                for tier, mean, covariance in zip(factor.tiers, means, covariances, strict=True)
+                if tier.scales.numel() and (size := tier.scales.shape[-1])
+            ]
+        )
+
+
+class Blocks(NamedTuple):
+    """The posterior of blocks of coefficients, each in units of its prior scale."""
+
+    scales: Tensor
+    """(block, coefficient) positions among the flattened (component, term) scales."""
+    means: Tensor
+    covariances: Tensor
 
 
 class Conditionals:
     """How the log likelihood changes when some scales are multiplied, from one factorization for them all.
 
     It is exact for coefficients in one block, and treats those of different blocks as independent.
+    `sets` numbers the (component, term) scales that change together, and has −1 for those that stay.
+    Arguments and results are on the CPU.
 
     References:
         Friston and Penny (2011), Post hoc Bayesian model selection, NeuroImage 56(4).
     """
 
-    def __init__(self, blocks: list[tuple[Tensor, Tensor, Tensor]], n_components: int, n_terms: int) -> None:
-        """Each tier's (block, coefficient) scales and posterior means, and their covariances."""
-        self._blocks, self._n_components, self._n_terms = blocks, n_components, n_terms
+    def __init__(self, tiers: list[Blocks]) -> None:
+        self._tiers = tiers
 
-    def _sets(self, together: int, first: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Runs of `together` scales: their numbers, and their coefficients' principal means and variances."""
-        for scales, means, covariances in self._blocks:
-            sets = scales // together
-            for number in sets[0].unique().tolist():
-                if number >= first:
-                    own = (sets[0] == number).nonzero()[:, 0]
-                    variances, axes = torch.linalg.eigh(covariances[:, own][:, :, own])
-                    yield sets[:, own[0]], (means[:, None, own] @ axes)[:, 0], variances.clamp(1e-15, 1)
+    def _split(self, sets: Tensor) -> Iterator[tuple[Tensor, Blocks]]:
+        """Each set's coefficients in each block, with the set's number."""
+        for scales, means, covariances in self._tiers:
+            numbers = sets.flatten()[scales.cpu()]
+            for number in numbers[0].unique().tolist():
+                if number >= 0:
+                    own = (numbers[0] == number).nonzero()[:, 0]
+                    at = own.to(scales.device)
+                    yield (
+                        numbers[:, own[0]],
+                        Blocks(scales[:, at], means[:, at], covariances[:, at][:, :, at]),
+                    )
 
-    def _changes(self, multiples: Tensor, together: int, first: int) -> Tensor:
-        total = multiples.new_zeros(self._n_components * self._n_terms // together, len(multiples))
-        for numbers, means, variances in self._sets(together, first):
-            ratios = variances[..., None] + multiples**2 * (1 - variances[..., None])
-            changes = 0.5 * (means[..., None] ** 2 * (multiples**2 - 1) / ratios - ratios.log())
-            total.index_add_(0, numbers, changes.sum(1))
-        return total
+    def by_set(self, sets: Tensor, n_sets: int, multiples: Tensor) -> Tensor:
+        """(multiple, set), where one set changes at a time."""
+        total, squares = multiples.new_zeros(n_sets, len(multiples)), multiples**2
+        for numbers, blocks in self._split(sets):
+            # Many small decompositions are quicker on the CPU.
+            variances, axes = torch.linalg.eigh(blocks.covariances.cpu())
+            means, variances = (blocks.means.cpu()[:, None] @ axes).mT, variances.clamp(1e-15, 1)[..., None]
+            ratios = variances + squares * (1 - variances)
+            total.index_add_(0, numbers, 0.5 * (means**2 * (squares - 1) / ratios - ratios.log()).sum(1))
+        return total.T
 
-    def by_scale(self, multiples: Tensor) -> Tensor:
-        """(component, term, multiple), where one scale changes at a time."""
-        return self._changes(multiples, 1, 0).unflatten(0, (self._n_components, -1))
+    def rescaled(self, sets: Tensor, multiples: Tensor) -> tuple[Tensor, Conditionals]:
+        """Where one set changes at a time, each scale by its own (component, term) multiple.
 
-    def without_own_terms(self) -> Tensor:
-        """(foreground group,) where all of one group's scales become 0."""
-        return self._changes(self._blocks[0][1].new_zeros(1), self._n_terms, 1)[1:, 0]
+        Gives each set's change, and the conditionals of its scales from there.
+        """
+        total, tiers = multiples.new_zeros(int(sets.max()) + 1), []
+        for numbers, (scales, means, covariances) in self._split(sets):
+            own = multiples.to(means).flatten()[scales]
+            mixed = torch.diag_embed(own**2) + covariances * (1 - own**2)[:, None]
+            solved = torch.linalg.solve(mixed, torch.cat([means[..., None], covariances], dim=2))
+            change = ((own**2 - 1) * means * solved[..., 0]).sum(1) - torch.linalg.slogdet(mixed)[1]
+            total.index_add_(0, numbers, 0.5 * change.cpu())
+            tiers.append(
+                Blocks(scales, own * solved[..., 0], own[..., None] * solved[..., 1:] / own[:, None])
+            )
+        return total, Conditionals(tiers)

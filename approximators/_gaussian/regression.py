@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from copy import copy
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from .._actions import ActionBasis
 from .._blocks import spans
 from ..base import Design, Size
 from .layout import Layout, Shape
+from .terms import StateTerms
 
 
 def with_intercept(features: Tensor) -> Tensor:
@@ -58,7 +61,12 @@ class Regression:
     """
 
     def __init__(
-        self, design: Design, features: Tensor, effort: float = math.inf, is_sorted: bool = False
+        self,
+        design: Design,
+        features: Tensor,
+        effort: float = math.inf,
+        is_sorted: bool = False,
+        terms: StateTerms | None = None,
     ) -> None:
         self.design, self.features = design, features
         n_rows, n_features = features.shape
@@ -75,13 +83,21 @@ class Regression:
         self._rotation: Tensor | None = None
         self.grams = self._sum_by_cell(lambda cell: cell.features.double().T)
 
-        shape = Shape.cheapest(design.n_components, design.action_basis)
-        width = shape.affordable_width(n_rows, n_features, effort)
-        self.layout = Layout(design, n_features, width)
+        self.terms = terms or StateTerms()
+        self._components = [np.flatnonzero(own)[1:].tolist() for own in design.membership]
+        width = Shape.of(design).affordable_width(n_rows, n_features, effort)
+        self.layout = Layout(design, self.terms, n_features, width)
         if width < n_features and not is_sorted:
             _, components = torch.linalg.eigh(self._covariance(self.grams.sum((0, 1))))
             self._rotation = torch.block_diag(components.new_ones(1, 1), components.flip(1))
             self.grams = self._rotation.T @ self.grams @ self._rotation
+
+    def transformed(self, matrix: Tensor) -> Regression:
+        """Where the priors are on the coefficients of the features times this matrix."""
+        other = copy(self)
+        other.grams = matrix.T @ self.grams @ matrix
+        other._rotation = matrix if self._rotation is None else self._rotation @ matrix
+        return other
 
     @staticmethod
     def _covariance(gram: Tensor) -> Tensor:
@@ -108,10 +124,12 @@ class Regression:
 
     def fitted_at(self, coefficients: Tensor, cell: Cell) -> Tensor:
         """(draw, row) values at one cell, of (component, draw, action, feature) coefficients."""
-        total = coefficients[0, :, cell.action]
-        if cell.group:
-            total = total + coefficients[cell.group, :, cell.action]
-        return total.to(self.features.dtype) @ cell.features.T
+        return self.total_at(coefficients, cell).to(self.features.dtype) @ cell.features.T
+
+    def total_at(self, coefficients: Tensor, cell: Cell) -> Tensor:
+        """(draw, feature) the sum over a cell's components."""
+        own = coefficients[:, :, cell.action]
+        return sum((own[component] for component in self._components[cell.group]), own[0])
 
     def fitted(self, coefficients: Tensor) -> Tensor:
         return torch.cat([self.fitted_at(coefficients, cell) for cell in self.cells], dim=1)

@@ -12,13 +12,14 @@ from support import cells, regression_design, trial
 
 import nested_q as nq
 from nested_q.approximators import HierarchicalLinear
-from nested_q.approximators._actions import ActionBasis, ActionColumn
+from nested_q.approximators._actions import ActionColumn
 from nested_q.approximators._gaussian import inference
 from nested_q.approximators._gaussian.cholesky import Scales
 from nested_q.approximators._gaussian.layout import Shape
 from nested_q.approximators._gaussian.likelihood import MarginalLikelihood
 from nested_q.approximators._gaussian.regression import Regression, with_intercept
 from nested_q.approximators._gaussian.sampler import RandomizeThenOptimize
+from nested_q.approximators.base import Factor
 
 
 def grid(*sizes, ordered=False):
@@ -33,24 +34,30 @@ LAYOUTS = {
     "groups first": (12, 5, ()),
     "two columns": (2, 6, grid(2, 3)),
     "two doses": (2, 25, grid(5, 5, ordered=True)),
+    "crossed factors": (7, 2, (), [[0, 0, 1, 1, 1, 0, 1], [0, 2, 0, 2, 3, 4, 4]]),
+    "nested factors": (5, 7, (), [[0, 1, 2, 3, 4], [0, 5, 5, 5, 6]]),
 }
 FEATURES = 5
 
 
 class Case:
-    def __init__(self, n_groups, n_actions, columns, width, draws=2):
+    def __init__(self, n_groups, n_actions, columns, levels=None, *, width, draws=2):
         rng = np.random.default_rng(0)
         self.groups, self.actions = cells([3] * n_groups, n_actions)
         self.x, self.y = rng.normal(size=(len(self.groups), FEATURES - 1)), rng.normal(size=len(self.groups))
         self.y -= self.y.mean()
+        self.levels = np.array(levels or [range(n_groups)])
+        factors = tuple(Factor(own, False) for own in self.levels)
         self.design = replace(
-            regression_design(self.x, self.actions, self.groups, draws), action_columns=columns
+            regression_design(self.x, self.actions, self.groups, draws),
+            action_columns=columns,
+            factors=factors,
         )
         self.width = width
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Shape, "affordable_width", lambda *_: width)
             self.regression = Regression(self.design, with_intercept(self.design.inputs), is_sorted=True)
-        self.prior = rng.uniform(0.2, 1.5, (n_groups, 2 * self.design.action_basis.n_parts))
+        self.prior = rng.uniform(0.2, 1.5, (self.levels.max() + 1, 2 * self.design.action_basis.n_parts))
         self.noise = rng.uniform(0.5, 1, n_groups)
         self.likelihood = MarginalLikelihood(self.regression, torch.tensor(self.y))
 
@@ -63,7 +70,7 @@ class Case:
             part, has_state = divmod(term, 2)
             by_action = basis.whole[self.actions][:, basis.whole_parts == part]
             x = self.x if (component, term) == (0, 1) else self.x[:, : self.width - 1]
-            applies = (self.groups == component) | (component == 0)
+            applies = (self.levels[:, self.groups] == component).any(0) | (component == 0)
             total += (
                 scale**2
                 * np.outer(applies, applies)
@@ -86,9 +93,7 @@ every_width = pytest.mark.parametrize("width", [FEATURES, 3])
 
 
 def test_the_larger_partition_is_eliminated_first():
-    shapes = {
-        name: Shape.cheapest(groups, ActionBasis.of(*actions)) for name, (groups, *actions) in LAYOUTS.items()
-    }
+    shapes = {name: Shape.of(Case(*layout, width=FEATURES).design) for name, layout in LAYOUTS.items()}
     assert [name for name, shape in shapes.items() if shape.by_action] == ["actions first", "two doses"]
     assert [name for name, shape in shapes.items() if shape.cells] == [
         "actions first",
@@ -100,14 +105,14 @@ def test_the_larger_partition_is_eliminated_first():
 @every_layout
 @every_width
 def test_the_marginal_likelihood_is_the_dense_one(layout, width):
-    case = Case(*layout, width)
+    case = Case(*layout, width=width)
     assert case.likelihood(case.scales()).item() == pytest.approx(case.log_likelihood(case.prior), abs=1e-7)
 
 
 @every_layout
 @every_width
 def test_draws_have_the_dense_posteriors_mean_and_spread(layout, width):
-    case, draws = Case(*layout, width, draws=4000), 4000
+    case, draws = Case(*layout, width=width, draws=4000), 4000
     y = torch.tensor(case.y)
     sampler = RandomizeThenOptimize(case.regression, case.scales(), y, np.random.default_rng(0), robust=False)
     fitted = case.regression.fitted(sampler.solve(y.expand(draws, -1)))
@@ -118,22 +123,31 @@ def test_draws_have_the_dense_posteriors_mean_and_spread(layout, width):
     assert_allclose(fitted.std(0), sd, rtol=0.05)
 
 
-@pytest.mark.parametrize("name", ["few actions", "two columns"])
+@pytest.mark.parametrize("name", ["few actions", "two columns", "crossed factors"])
 def test_conditionals_match_refitting_with_other_scales(name):
-    case = Case(*LAYOUTS[name], FEATURES)
-    conditionals, base = case.likelihood.around(case.scales()), case.log_likelihood(case.prior)
-    found = conditionals.by_scale(torch.tensor([0.1, 3.0]).double())
-    for (component, term, column), change in np.ndenumerate(found):
-        prior = case.prior.copy()
-        prior[component, term] *= (0.1, 3.0)[column]
-        assert change == pytest.approx(case.log_likelihood(prior) - base, abs=1e-6)
-    for group, change in enumerate(conditionals.without_own_terms(), 1):
-        prior = case.prior * (np.arange(len(case.prior)) != group)[:, None]
-        assert change.item() == pytest.approx(case.log_likelihood(prior) - base, abs=1e-6)
+    case = Case(*LAYOUTS[name], width=FEATURES)
+    conditionals, multiples = case.likelihood.around(case.scales()), np.array([0.1, 3.0])
+    each = np.arange(case.prior.size).reshape(case.prior.shape)
+
+    def check(conditionals, prior, scales):
+        found = conditionals.by_set(torch.tensor(each), each.size, torch.tensor(multiples))
+        for (line, multiple), scale in itertools.product(enumerate(multiples), scales):
+            changed = prior * np.where(each == scale, multiple, 1)
+            assert found[line, scale] == pytest.approx(
+                case.log_likelihood(changed) - case.log_likelihood(prior), abs=1e-6
+            )
+
+    check(conditionals, case.prior, each.ravel())
+    moves, components = np.random.default_rng(0).uniform(0.05, 2, each.shape), each // each.shape[1]
+    changes, nearer = conditionals.rescaled(torch.tensor(components - 1), torch.tensor(moves))
+    for component, change in enumerate(changes.tolist(), 1):
+        moved = case.prior * np.where(components == component, moves, 1)
+        assert change == pytest.approx(case.log_likelihood(moved) - case.log_likelihood(case.prior), abs=1e-6)
+        check(nearer, moved, each[component])
 
 
 def test_a_search_that_runs_out_of_steps_warns(monkeypatch):
     monkeypatch.setattr(inference, "_EARLY_EVALUATIONS", 1)
-    monkeypatch.setattr(inference, "_FINAL_EVALUATIONS", 1)
+    monkeypatch.setattr(inference, "FINAL_EVALUATIONS", 1)
     with pytest.warns(nq.FitWarning, match="search for the prior's scales stopped unconverged"):
         nq.NFQI(HierarchicalLinear(), gamma=0.5, draws=8).fit(trial())
