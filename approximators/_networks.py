@@ -14,6 +14,7 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
+from ._given_network import GivenNetwork
 from ._resampling import device_generator
 from .base import Design
 
@@ -34,7 +35,7 @@ class Network:
 
     def __init__(self, n_inputs: int, hidden: Sequence[int], n_outputs: int, activation: str) -> None:
         self.activation = ACTIVATIONS[activation]
-        self.n_inputs = n_inputs
+        self.n_inputs, self.n_outputs = n_inputs, n_outputs
         self.shapes = [(fan_in + 1, fan_out) for fan_in, fan_out in pairwise([n_inputs, *hidden, n_outputs])]
         # One gate per input multiplies its weights, so that the prior can switch a whole input off.
         self.sizes = [n_inputs, *(rows * columns for rows, columns in self.shapes)]
@@ -81,7 +82,7 @@ class Trainer:
     def __init__(
         self,
         design: Design,
-        networks: Sequence[Network],
+        networks: Sequence[Network | GivenNetwork],
         weights: Sequence[Tensor],
         row_weights: Tensor,
         rng: np.random.Generator,

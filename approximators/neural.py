@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from sklearn.base import clone
+from torch import Tensor, nn
 
 from ._blocks import from_blocks, in_spans, spans, to_blocks
 from ._checks import require_choice, require_counts
@@ -16,10 +18,13 @@ from ._gaussian.likelihood import MarginalLikelihood
 from ._gaussian.priors import ScalePrior
 from ._gaussian.regression import Regression, regression_memory, with_intercept
 from ._gaussian.sampler import RandomizeThenOptimize
+from ._given_network import GivenNetwork
+from ._modules import copy_module
 from ._networks import ACTIVATIONS, Network, Trainer, heads
 from ._resampling import location_and_scale
 from .base import Approximator, Design, Size
 
+_HIDDEN = (32, 32)
 _MIN_CURVATURE = 0.01
 """Of the logit link, as at a share of 1%. Set by hand."""
 _MAX_LOGIT_STEP = 2.0
@@ -38,7 +43,12 @@ class BayesianNeural(Approximator):
     Args:
         hidden: Widths of the shared network's hidden layers.
         group_hidden: Widths of the hidden layers that the foreground groups have in common.
-        activation: "tanh", "relu" or "silu".
+        network: A torch module in the place of `hidden`, from (row, input) to (row, feature). It reads the
+            state's columns in order, standardized, with indicators in the place of a category; a lazy
+            first layer finds their number. Each body is a copy whose weights and biases are drawn anew
+            from the prior, but for those with `requires_grad=False`: freeze what is pretrained. It runs in
+            evaluation mode, so dropout is off and a batch norm keeps its running statistics.
+        activation: "tanh", "relu" or "silu", for `hidden` and `group_hidden`.
         bodies: Independently trained sets of hidden layers.
         steps: Adam steps when the bodies are first and last trained. In between, they take half as many.
         batch_size: Rows per step.
@@ -56,9 +66,10 @@ class BayesianNeural(Approximator):
 
     def __init__(
         self,
-        hidden: Sequence[int] = (32, 32),
+        hidden: Sequence[int] = _HIDDEN,
         group_hidden: Sequence[int] = (16,),
         *,
+        network: nn.Module | None = None,
         activation: str = "tanh",
         bodies: int = 4,
         steps: int = 200,
@@ -67,11 +78,21 @@ class BayesianNeural(Approximator):
     ) -> None:
         self.hidden = hidden
         self.group_hidden = group_hidden
+        self.network = network
         self.activation = activation
         self.bodies = bodies
         self.steps = steps
         self.batch_size = batch_size
         self.learning_rate = learning_rate
+
+    def __sklearn_clone__(self) -> BayesianNeural:
+        settings = self.get_params(deep=False)
+        return type(self)(
+            **{
+                name: copy_module(value) if isinstance(value, nn.Module) else clone(value, safe=False)
+                for name, value in settings.items()
+            }
+        )
 
     def _check_settings(self) -> None:
         require_choice("activation", self.activation, tuple(ACTIVATIONS))
@@ -80,28 +101,39 @@ class BayesianNeural(Approximator):
             if not isinstance(widths, list | tuple) or not widths:
                 raise ValueError(f"{name} must list at least one layer width, such as (32,), not {widths!r}.")
             require_counts(**{f"{name}[{index}]": width for index, width in enumerate(widths)})
+        if not isinstance(self.network, nn.Module | None):
+            raise ValueError(f"network must be None or an instance of torch.nn.Module, not {self.network!r}.")
+        if self.network is not None and tuple(self.hidden) != _HIDDEN:
+            raise ValueError("network takes the place of hidden, so give only one of them.")
         if not self.learning_rate > 0:
             raise ValueError(f"learning_rate must be positive, not {self.learning_rate!r}.")
 
     def memory(self, size: Size) -> float:
         self._check_settings()
         member = size._replace(draws=size.draws // self.bodies)
-        return self.bodies * regression_memory(
-            member, 1 + size.inputs + self.hidden[-1], effort=1 / self.bodies
-        )
+        width = self.hidden[-1]
+        if self.network is not None:
+            width = GivenNetwork(self.network, size.inputs, 1, torch.device("cpu")).width
+        return self.bodies * regression_memory(member, 1 + size.inputs + width, effort=1 / self.bodies)
 
     def _make_networks(self, n_inputs: int, n_outputs: Sequence[int]) -> None:
-        self._networks = [
+        self._networks: list[Any] = [
             Network(n_inputs, self.group_hidden if number else self.hidden, outputs, self.activation)
             for number, outputs in enumerate(n_outputs)
         ]
+        if self.network is not None:
+            number, device = int(self._state["given"]), self._state["given"].device
+            self._networks[number] = GivenNetwork(self.network, n_inputs, n_outputs[number], device)
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         self._check_settings()
         n_inputs, n_heads = design.inputs.shape[1], heads(design).shape[1]
         n_outputs = [n_heads, n_heads * (design.n_components - 1)][: design.n_components]
-        self._make_networks(n_inputs, n_outputs)
         self._state = {"shape": design.tensor([design.n_draws, n_inputs, *n_outputs]).long()}
+        if self.network is not None:
+            # Where g_s is frozen, only the groups' network is trained.
+            self._state["given"] = design.tensor(0 if design.shared else 1).long()
+        self._make_networks(n_inputs, n_outputs)
         self._n_draws = design.n_draws
         if design.bounds is not None:
             self._state["bounds"] = design.tensor(design.bounds)
@@ -159,7 +191,7 @@ class BayesianNeural(Approximator):
         design = self._design
         weights = [self._hidden_weights(number, torch.float32) for number in range(len(self._networks))]
         width, n_background = (
-            self.bodies * max(net.shapes[-1][1] + 32 for net in self._networks),
+            self.bodies * max(net.n_outputs + 32 for net in self._networks),
             design.group_rows(0).stop,
         )
         logits = [

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from inspect import signature
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from sklearn import compose, kernel_approximation, pipeline, preprocessing
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 
 from .. import approximators
 from .._utils.classes import APPROXIMATORS
+from ..approximators._given_network import without_redrawn_values
 from ..approximators._paper_network import PaperNetwork
 from ..errors import ModelFileError
 
@@ -29,6 +31,21 @@ _BASES = (
     preprocessing.SplineTransformer,
     preprocessing.StandardScaler,
 )
+_DISTRIBUTIONS = {
+    "Beta": ("concentration1", "concentration0"),
+    "Chi2": ("df",),
+    "Exponential": ("rate",),
+    "FisherSnedecor": ("df1", "df2"),
+    "Gamma": ("concentration", "rate"),
+    "HalfCauchy": ("scale",),
+    "HalfNormal": ("scale",),
+    "InverseGamma": ("concentration", "rate"),
+    "LogNormal": ("loc", "scale"),
+    "Pareto": ("scale", "alpha"),
+    "Uniform": ("low", "high"),
+    "Weibull": ("scale", "concentration"),
+}
+"""Those that suit a scale, and their arguments."""
 _PASSING_DEFAULTS = {
     "force_int_remainder_cols": (True, "deprecated"),
     "handle_missing": ("error",),
@@ -54,6 +71,14 @@ def encode(value: Any) -> Any:
             return {"array": encode(value.tolist())}
         case pd.Interval():
             return {"interval": encode([value.left, value.right, value.closed])}
+        case torch.nn.Module():
+            from ._modules_json import (
+                encode_module,
+            )  # GPyTorch is slow to import.
+
+            return {"torch": encode_module(value)}
+        case torch.distributions.Distribution():
+            return {"distribution": _encode_distribution(value)}
         case BaseEstimator():
             settings = value.get_params(deep=False)
             _refuse_cache(settings)
@@ -61,8 +86,8 @@ def encode(value: Any) -> Any:
                 settings = _without_defaults(type(value), settings)
             return {"estimator": [type(value).__name__, encode(settings)]}
     raise ModelFileError(
-        f"A model file holds no code, so it cannot hold the setting {value!r}. Use numbers, text and "
-        "scikit-learn estimators, or wrap it in your own class and give that to load(classes=...)."
+        f"A model file holds no code, so it cannot hold the setting {value!r}. Use numbers, text, torch "
+        "modules and scikit-learn estimators, or wrap it in a class of your own, for load(classes=...)."
     )
 
 
@@ -78,11 +103,53 @@ def decode(value: Any, classes: Sequence[type]) -> Any:
             return np.array(decode(items, classes))
         case {"interval": items}:
             return pd.Interval(*items)
+        case {"torch": encoded}:
+            from ._modules_json import decode_module
+
+            return decode_module(encoded, classes)
+        case {"distribution": [name, arguments, is_double]}:
+            return _decode_distribution(name, arguments, torch.float64 if is_double else torch.float32)
         case {"estimator": [name, encoded]}:
             settings = decode(encoded, classes)
             _refuse_cache(settings)
             return _build(_find_class(name, classes), settings)
     return value
+
+
+def fingerprint(settings: Mapping[str, Any]) -> Any:
+    """Equal for settings that give the same fit, though each run builds a network with new weights."""
+    settings = dict(settings)
+    for name, value in settings.items():
+        network = getattr(value, "network", None)
+        if isinstance(network, torch.nn.Module) and isinstance(value, approximators.BayesianNeural):
+            settings[name] = clone(value).set_params(network=without_redrawn_values(network))
+    return encode(settings)
+
+
+def _encode_distribution(distribution: torch.distributions.Distribution) -> list[Any]:
+    import pyro.distributions
+
+    name = type(distribution).__name__
+    standard = [getattr(library, name, None) for library in (torch.distributions, pyro.distributions)]
+    if (
+        name not in _DISTRIBUTIONS
+        or type(distribution) not in standard
+        or distribution.batch_shape.numel() != 1
+    ):
+        raise ModelFileError(
+            f"A model file cannot hold the distribution {distribution!r}. Use one of Pyro's "
+            f"{', '.join(_DISTRIBUTIONS)}, with a single number for each argument."
+        )
+    arguments = [getattr(distribution, argument) for argument in _DISTRIBUTIONS[name]]
+    return [name, [argument.item() for argument in arguments], arguments[0].dtype == torch.float64]
+
+
+def _decode_distribution(name: str, arguments: list[float], dtype: torch.dtype) -> Any:
+    import pyro.distributions
+
+    if name not in _DISTRIBUTIONS:
+        raise ModelFileError(f"It uses the distribution {name}, which this version does not build.")
+    return getattr(pyro.distributions, name)(*torch.tensor(arguments, dtype=dtype))
 
 
 def _without_defaults(kind: type, settings: dict[str, Any]) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def test_a_tiny_lengthscale_can_be_factored():
     model.set_state(
         {"inducing": points, "lengthscale": points.new_tensor([[1e-5, 3]]), "frequencies": points[:2]}
     )
-    assert_allclose(model._features(points, model._root())[:, 1:].square().sum(1), 1, atol=1e-2)
+    assert_allclose(model._features(points, points, model._root)[:, 1:].square().sum(1), 1, atol=1e-2)
 
 
 @pytest.mark.parametrize("jitter", [0, 1e-12])
