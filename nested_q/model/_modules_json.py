@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import base64
 import io
+import json
 from collections.abc import Callable, Sequence
-from inspect import Parameter, signature
+from inspect import Parameter, ismethod, signature
 from typing import Any
 
 import gpytorch
@@ -49,7 +50,8 @@ def encode_module(module: nn.Module) -> Any:
     try:
         writer = _Writer()
         encoded = writer.value(module)
-        if _Writer().value(decode_module(encoded, [*writer.classes.values()])) != encoded:
+        again = _Writer().value(decode_module(encoded, [*writer.classes.values()]))
+        if json.dumps(again) != json.dumps(encoded):
             raise _Unstorable("it would not load as it is. Build it from standard layers or kernels")
     except (_Unstorable, RecursionError) as error:
         reason = error if isinstance(error, _Unstorable) else "it contains itself. Remove that reference"
@@ -94,6 +96,8 @@ def _starting_point(module: nn.Module) -> tuple[type, dict[str, Any], nn.Module]
 
 def _is_left_as_built(value: Any, built: Any) -> bool:
     """What is no data, such as a prior's transforms, follows from the constructor's arguments."""
+    if ismethod(value) and ismethod(built):
+        return value.__func__ is built.__func__
     try:
         expected = _Writer().value(built)
     except _Unstorable:
@@ -144,8 +148,8 @@ class _Writer:
         if any(value is function for function in _FUNCTIONS.values()):
             return {"function": _NAMES[value]}
         raise _Unstorable(
-            f"{value!r} is not data. Keep to numbers, text, tensors and modules, and put code in a method "
-            "of your own class, which load(classes=...) takes"
+            f"{getattr(value, '__qualname__', kind.__name__)} is not data. Keep to numbers, text, tensors and "
+            "modules, and put code in a method of your own class, which load(classes=...) takes"
         )
 
     def _tensor(self, tensor: Tensor) -> Any:
@@ -258,7 +262,11 @@ class _Reader:
             vars(module).pop(key, None)  # It would hide the member.
         vars(module).update(attributes)
         for members, values in zip(_MEMBERS, (parameters, buffers, modules), strict=True):
-            _members(module, members).update(values)
+            # In the stored order, which a network's flat weights follow.
+            own = _members(module, members)
+            for key, member in values.items():
+                own.pop(key, None)
+                own[key] = member
         if isinstance(module, gpytorch.Module) and not isinstance(module, gpytorch.priors.Prior):
             # `register_constraint` would reset the parameter to the constraint's initial value.
             _members(module, "constraints").update(

@@ -149,7 +149,7 @@ def _decode_distribution(name: str, arguments: list[float], dtype: torch.dtype) 
 
     if name not in _DISTRIBUTIONS:
         raise ModelFileError(f"It uses the distribution {name}, which this version does not build.")
-    return getattr(pyro.distributions, name)(*torch.tensor(arguments, dtype=dtype))
+    return getattr(pyro.distributions, name)(*torch.tensor(arguments, dtype=dtype, device="cpu"))
 
 
 def _without_defaults(kind: type, settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 
 import gpytorch
 import pyro.distributions as dist
@@ -72,6 +73,7 @@ KERNELS = [
     ).double(),
     kernels.SpectralMixtureKernel(2, ard_num_dims=4) + kernels.ConstantKernel(),
     kernels.PiecewisePolynomialKernel(1, lengthscale_prior=priors.HalfNormalPrior(2.0)) + TWICE * TWICE,
+    kernels.ArcKernel(kernels.MaternKernel(), ard_num_dims=4),
     Warped(0.7),
 ]
 
@@ -83,6 +85,7 @@ def test_a_kernel_comes_back_with_its_priors_and_constraints(kernel):
     assert (log_priors(loaded), free(loaded)) == (log_priors(kernel), free(kernel))
     bounds = [[repr(c) for *_, c in one.named_parameters_and_constraints()] for one in (loaded, kernel)]
     assert bounds[0] == bounds[1]
+    assert log_priors(through_json(deepcopy(kernel), [Warped])) == log_priors(kernel)
 
 
 def test_a_network_comes_back_with_its_ties_and_statistics():
