@@ -13,7 +13,7 @@ from torch import nn
 def copy_module(module: nn.Module) -> nn.Module:
     """A deep copy. Torch's own fails on the buffers of a lazy batch norm."""
     lazy = [buffer for buffer in module.buffers() if nn.parameter.is_lazy(buffer)]
-    return deepcopy(module, {id(buffer): nn.UninitializedBuffer(dtype=buffer.dtype) for buffer in lazy})
+    return deepcopy(module, {id(buffer): nn.UninitializedBuffer() for buffer in lazy})
 
 
 def working_copy(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:

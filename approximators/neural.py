@@ -86,13 +86,11 @@ class BayesianNeural(Approximator):
         self.learning_rate = learning_rate
 
     def __sklearn_clone__(self) -> BayesianNeural:
-        settings = self.get_params(deep=False)
-        return type(self)(
-            **{
-                name: copy_module(value) if isinstance(value, nn.Module) else clone(value, safe=False)
-                for name, value in settings.items()
-            }
-        )
+        settings: dict[str, Any] = {
+            name: copy_module(value) if isinstance(value, nn.Module) else clone(value, safe=False)
+            for name, value in self.get_params(deep=False).items()
+        }
+        return type(self)(**settings)
 
     def _check_settings(self) -> None:
         require_choice("activation", self.activation, tuple(ACTIVATIONS))

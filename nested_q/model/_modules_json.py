@@ -148,15 +148,15 @@ class _Writer:
         if any(value is function for function in _FUNCTIONS.values()):
             return {"function": _NAMES[value]}
         raise _Unstorable(
-            f"{getattr(value, '__qualname__', kind.__name__)} is not data. Keep to numbers, text, tensors and "
-            "modules, and put code in a method of your own class, which load(classes=...) takes"
+            f"{getattr(value, '__qualname__', kind.__name__)} is not data. Keep to numbers, text, tensors "
+            "and modules, and put code in a method of your own class, which load(classes=...) takes"
         )
 
     def _tensor(self, tensor: Tensor) -> Any:
         if nn.parameter.is_lazy(tensor):
             return {"lazy": tensor.requires_grad if isinstance(tensor, nn.Parameter) else "buffer"}
         try:
-            packed = _pack(tensor.numpy(force=True))
+            packed = _pack(tensor.detach().cpu().numpy())
         except TypeError:
             raise _Unstorable(f"NumPy has no {tensor.layout} {tensor.dtype}. Use dense float32") from None
         return (
