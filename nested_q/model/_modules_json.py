@@ -227,9 +227,9 @@ class _Reader:
             case {"function": name}:
                 return _FUNCTIONS[name]
             case {"tensor": packed}:
-                return torch.from_numpy(_unpack(packed))
+                return torch.as_tensor(_unpack(packed), device="cpu")
             case {"parameter": [packed, is_free]}:
-                value = nn.Parameter(torch.from_numpy(_unpack(packed)), is_free)
+                value = nn.Parameter(torch.as_tensor(_unpack(packed), device="cpu"), is_free)
             case {"lazy": "buffer"}:
                 return nn.UninitializedBuffer()
             case {"lazy": is_free}:
