@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ._tables.labels import label_array, position_of
+from ._tables.labels import label_array, position_of, stacked
 from ._utils.arrays import Array, Codes
 from ._utils.extras import optional
 from ._utils.html import captioned
@@ -19,7 +19,7 @@ from .approximators._checks import require_choice, require_counts
 from .errors import DataError
 from .model import NFQI
 from .model._estimator import fitted
-from .model._fitted import States
+from .model._fitted import Fitted, States
 from .transitions import Transitions
 
 PARTS = ("Q", "shared", "group")
@@ -51,22 +51,21 @@ class Explanation:
     def importance(self, action: Any = None, baseline: Any = None) -> pd.DataFrame:
         """Mean absolute SHAP value by group, column and part: over all actions, of one, or of a contrast."""
         sizes = {part: np.abs(self._of(self.values[part], action, baseline)).mean(2) for part in PARTS}
-        groups = pd.Index(pd.unique(self.groups))
+        of_row, groups = pd.factorize(self.groups)
         tables = [
-            pd.DataFrame({part: size[self.groups == group].mean(0) for part, size in sizes.items()})
+            pd.DataFrame({part: size[of_row == group].mean(0) for part, size in sizes.items()})
             .set_axis(self.states.columns.to_flat_index())
             .sort_values("Q", ascending=False, kind="stable")
-            for group in groups
+            for group in range(len(groups))
         ]
-        return pd.concat(tables, keys=groups, names=["group", "column"]).rename_axis(columns="part")
+        return stacked(tables, groups, ["group", "column"]).rename_axis(columns="part")
 
     def to_shap(self, action: Any, baseline: Any = None, *, part: str = "Q", group: Any = None) -> Any:
         """A `shap.Explanation` of one action or contrast, for that library's plots. None means all groups."""
         require_choice("part", part, PARTS)
         position_of(action, self.actions, "action")
-        if group is not None:
-            position_of(group, pd.unique(self.groups), "explained group")
-        rows = np.full(len(self.groups), True) if group is None else self.groups == group
+        rows, groups = pd.factorize(self.groups)
+        rows = rows >= 0 if group is None else rows == position_of(group, groups, "explained group")
         return optional("shap", "shap").Explanation(
             self._of(self.values[part], action, baseline)[rows, :, 0],
             self._of(self.base[part], action, baseline)[rows, 0],
@@ -95,10 +94,10 @@ def _numpy_state_restored() -> Iterator[None]:
 
 
 def _explain_group(
-    model: NFQI, states: Array, reference: Array, group: int, seed: int
+    fit: Fitted, states: Array, reference: Array, group: int, seed: int
 ) -> tuple[Array, Array]:
     """(state, column, 2, action) values and (state, 2, action) bases: the background's, then the group's."""
-    shap, fit, pool = optional("shap", "shap"), fitted(model), np.r_[reference, states]
+    shap, pool = optional("shap", "shap"), np.r_[reference, states]
     # shap takes values within 1e-8 for equal, whatever their unit, so it is given their row numbers.
     numbers = np.repeat(np.arange(len(pool), dtype=float)[:, None], pool.shape[1], axis=1)
 
@@ -109,7 +108,8 @@ def _explain_group(
         mixed, repeats = np.unique(np.take_along_axis(pool, rows.astype(int), 0), axis=0, return_inverse=True)
         own = States(mixed, np.full(len(mixed), group), pd.RangeIndex(len(mixed)))
         total = mean_at(own)
-        return np.c_[mean_at(fit.in_background(own)) if group else total, total][repeats]
+        is_background = fit.schema.groups[group] == fit.schema.grouping.background
+        return np.c_[total if is_background else mean_at(fit.in_background(own)), total][repeats]
 
     masker, n_columns = shap.maskers.Independent(numbers[: len(reference)], len(reference)), pool.shape[1]
     with _numpy_state_restored():
@@ -151,19 +151,22 @@ def explain(
         Lundberg and Lee (2017), A unified approach to interpreting model predictions, NeurIPS.
     """
     require_counts(sample=sample, reference=reference)
-    rng, (logged, logged_groups, logged_index) = np.random.default_rng(seed), fitted(model).parse_logged(data)
+    fit, (logged, logged_groups, logged_index) = fitted(model).with_background().locate_logged(data)
+    rng = np.random.default_rng(seed)
 
     def some_rows(code: int, size: int) -> Codes:
         if code not in logged_groups:
-            raise DataError(f"The data have no row of group {model.groups_[code]!r} to compare with.")
+            raise DataError(f"The data have no row of group {fit.schema.groups[code]!r} to compare with.")
         return np.sort(rng.permutation(np.flatnonzero(logged_groups == code))[:size])
 
     if states is None:
-        codes = np.unique(logged_groups) if group is None else [position_of(group, model.groups_, "group")]
+        codes = (
+            np.unique(logged_groups) if group is None else [position_of(group, fit.schema.groups, "group")]
+        )
         rows = np.concatenate([some_rows(code, sample) for code in codes])
         parsed, groups, index = logged[rows], logged_groups[rows], logged_index[rows]
     else:
-        parsed, groups, index = fitted(model).parse(states, group)
+        fit, (parsed, groups, index) = fit.locate(states, group)
     if not len(parsed):
         raise DataError("There are no states to explain.")
     values = np.empty((*parsed.shape, 2, len(model.actions_)))
@@ -171,13 +174,13 @@ def explain(
     for code in np.unique(groups).tolist():
         own = groups == code
         values[own], base[own] = _explain_group(
-            model, parsed[own], logged[some_rows(code, reference)], code, seed
+            fit, parsed[own], logged[some_rows(code, reference)], code, seed
         )
-    labels = label_array(model.groups_)[groups]
+    labels = label_array(fit.schema.groups[: groups.max() + 1])[groups]
     return Explanation(
         _by_part(values),
         _by_part(base),
-        fitted(model).schema.decode(parsed, index),
+        fit.schema.decode(parsed, index),
         labels,
         label_array(model.actions_),
     )

@@ -13,7 +13,7 @@ from sklearn.base import clone
 
 from .._fqi.qfunction import QFunction
 from .._fqi.rows import Rows
-from .._fqi.schemes import Phase
+from .._fqi.schemes import Phase, require_factors
 from .._fqi.setup import Setup
 from .._tables.units import Units
 from .._utils.arrays import Array, Codes, Flags
@@ -183,6 +183,7 @@ def learn_dynamics(
 ) -> tuple[list[Dynamics], pd.DataFrame]:
     """A model for each phase, and each group's error on rows that a first fit has not seen."""
     zero, plan, rows = setup.zero, setup.phases, setup.logged_rows()
+    require_factors(approximator, plan)
     held_out = _held_out_rows(setup.data, rows, rng)
     code = StateCode(zero.scaler.columns)
     *changes, reward = outputs = [_Output(zero, approximator, plan) for _ in range(len(code.names) + 1)]

@@ -33,7 +33,7 @@ _EXAMPLE = "[('raise', ('dose_mg', '>=', 120))]"
 
 class _Condition(NamedTuple):
     position: int
-    """Among the state's columns; the group comes after them."""
+    """Among the state's columns; the group's come after them."""
     compare: Callable[[Any, Any], Any]
     value: float
 
@@ -52,10 +52,10 @@ def _condition(condition: Any, schema: Schema) -> _Condition:
     if not isinstance(condition, list | tuple) or len(condition) != 3:
         raise ValueError(f"A condition of forbid is (column, comparison, value), not {condition!r}.")
     name, comparison, value = condition
-    levels: dict[Hashable, Sequence[Any] | None] = {column.name: column.levels for column in schema.columns}
-    if schema.group_column is not None:
-        levels.setdefault(schema.group_column, schema.groups)
-    position = _code(name, list(levels), "a state column or the group column")
+    columns = [(column.name, column.levels) for column in (*schema.columns, *schema.grouping.columns)]
+    levels: dict[Hashable, Sequence[Any] | None] = dict(reversed(columns))
+    _code(name, [*dict.fromkeys([*schema.names, *schema.grouping.names])], "a state column or a group column")
+    position = [own for own, _ in columns].index(name)
     if (known := levels[name]) is not None:
         _code(comparison, ("==", "!="), f"a comparison for the categories of {name!r}")
         value = _code(value, known, f"a label of {name!r}")
@@ -72,7 +72,7 @@ class Mask:
         rules = () if rules is None else rules
         if not isinstance(rules, list | tuple) or not all(isinstance(r, list | tuple) and r for r in rules):
             raise ValueError(f"forbid must list rules such as {_EXAMPLE}, not {rules!r}.")
-        self._n_actions = len(schema.actions)
+        self._n_actions, self._levels = len(schema.actions), schema.grouping.levels
         self._rules = [
             (_code(action, schema.actions, "an action"), [_condition(c, schema) for c in conditions])
             for action, *conditions in rules
@@ -80,7 +80,10 @@ class Mask:
 
     def __call__(self, states: Array, groups: Codes) -> Flags:
         """(state, action): True where no rule has all its conditions met."""
-        columns, allowed = [*states.T, groups], np.ones((len(states), self._n_actions), dtype=bool)
+        columns, allowed = (
+            [*states.T, *self._levels[groups].T],
+            np.ones((len(states), self._n_actions), dtype=bool),
+        )
         for action, conditions in self._rules:
             met = [condition.holds(columns[condition.position]) for condition in conditions]
             allowed[:, action] &= ~np.all(met, axis=0)

@@ -34,7 +34,7 @@ def cautions(effect: float) -> list[str]:
 def _has_high_outliers(problem: Problem) -> bool:
     """Whether some reward that can recur lies far above its group's others."""
     rewards, discounts = (values.mean(0).cpu().numpy() for values in (problem.rewards, problem.discounts))
-    for rows in map(problem.design.group_rows, range(problem.design.n_components)):
+    for rows in map(problem.design.group_rows, range(problem.design.n_groups)):
         if len(own := rewards[rows][discounts[rows] > 0]):
             low, high = np.quantile(own, [0.25, 0.75])
             # Where most rewards are equal, the others are events and not outliers.

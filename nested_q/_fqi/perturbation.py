@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from .._tables.groups import Grouping
 from .._utils.arrays import Codes, Flags
 from ..transitions import Transitions
 
@@ -14,9 +15,14 @@ MIN_SUBJECTS = 6
 """Fewer than this in a group say too little about how subjects vary. Set by hand."""
 
 
-def has_few_subjects(data: Transitions) -> Flags:
-    """For each group."""
-    return np.bincount(np.unique(np.c_[data.groups, data.subjects][data.starts], axis=0)[:, 0]) < MIN_SUBJECTS
+def few_subjects(data: Transitions, grouping: Grouping) -> list[Flags]:
+    """For each group column, whether each level has too few."""
+    groups, subjects = data.groups[data.starts], data.subjects[data.starts]
+    return [
+        np.bincount(np.unique(np.c_[levels[groups], subjects], axis=0)[:, 0], minlength=levels.max() + 1)
+        < MIN_SUBJECTS
+        for levels in grouping.levels.T
+    ]
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,9 @@ class Perturbation:
 
     @classmethod
     def draw(cls, data: Transitions, unit: str, n_draws: int, rng: np.random.Generator) -> Perturbation:
-        alone = has_few_subjects(data)[data.groups] | (unit == "row")
+        grouping = data.schema.grouping
+        by_column = zip(few_subjects(data, grouping), grouping.levels.T, strict=True)
+        alone = np.any([few[levels] for few, levels in by_column], axis=0)[data.groups] | (unit == "row")
         _, clusters = np.unique(
             np.where(alone, -1 - np.arange(len(data)), data.subjects), return_inverse=True
         )

@@ -30,8 +30,8 @@ class NextStates:
     """(state,) the position of a row that leads there, among those that the problem was built from."""
     of_row: Tensor | None
     """(row,) each row's next state, where many rows share one; else each has its own."""
-    covered: dict[int, slice]
-    """The states that each fitted component applies to."""
+    groups: Codes
+    """(state,) in the regression."""
     offset: Tensor | None
     """(draw, state, action) what earlier phases give."""
 
@@ -70,10 +70,7 @@ def build_problem(
         inputs=tensor(offset.scaler(offset.units.to_background(states, groups))),
         source=order[kept],
         of_row=None if of_row is None else offset.tensor(of_row),
-        covered={
-            c: slice(*np.searchsorted(fitted_as, [c, c + 1]).tolist()) if c else slice(0, len(states))
-            for c in design.components
-        },
+        groups=fitted_as,
         offset=None if phase.shared else offset(states, groups, precision),
     )
     return Problem(

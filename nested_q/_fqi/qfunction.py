@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .._tables.groups import Grouping
 from .._tables.schema import Scaler
 from .._tables.units import Units
 from .._utils.arrays import Array, Codes, Flags
@@ -26,6 +27,8 @@ _CHUNK = 4096
 
 @dataclass
 class QFunction:
+    grouping: Grouping
+    """As it is fitted, which may be without the data's backgrounds."""
     units: Units
     scaler: Scaler
     """Of states in the background's units."""
@@ -63,6 +66,9 @@ class QFunction:
                 for phase, approximator in self.phases:
                     for component in phase.components_of.get(group, ()):
                         q[:, rows] += approximator.predict(inputs, component).to(dtype)
+                    for component, weights in phase.mixtures.get(group, {}).items():
+                        term = self.tensor(weights)[:, None, None] * approximator.predict(inputs, component)
+                        q[:, rows] += term.to(dtype)
         return q
 
     def quick_mean(self) -> Callable[[Tensor, Codes], Tensor]:
@@ -92,17 +98,11 @@ class QFunction:
         """(state, action): whether the action has data behind it and is not forbidden."""
         return self.supported[groups] & self.mask(states, groups)
 
-    def parameters(self, actions: Sequence[Any], groups: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
+    def parameters(self, actions: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
         """Of all phases, by ArviZ group, under the given labels."""
         merged: dict[str, dict[str, Parameter]] = {}
         for phase, approximator in self.phases:
-            n_components = max(phase.fitted_as.values()) + 1
-            members = [
-                [groups[g] for g, own in phase.fitted_as.items() if own == c] for c in range(n_components)
-            ]
-            labels = [
-                found[0] if len(found) == 1 else " + ".join(map(str, found)) or "none" for found in members
-            ]
+            labels = phase.component_labels(self.grouping)
             prefix = f"{phase.name.replace(' ', '_')}_" if len(self.phases) > 1 else ""
             for group, parameters in approximator.parameters(self.scaler.names, actions, labels).items():
                 for name, (draws, axes) in parameters.items():

@@ -110,6 +110,7 @@ class Rows:
             noise=q.tensor(self.noise),
             twicing=2 * draw_quantiles(q.n_draws, inputs),
             shared=phase.shared,
+            factors=phase.factors,
             action_columns=self.action_columns,
             bounds=bounds if phase.shared else None,
         )

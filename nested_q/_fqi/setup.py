@@ -18,7 +18,7 @@ from .constraints import Mask, Rules, require_an_action
 from .perturbation import Perturbation
 from .qfunction import QFunction
 from .rows import Rows
-from .schemes import Phase, phases
+from .schemes import Phase, as_fitted, phases, require_factors
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,14 @@ def encode(
     forbid: Rules | None = None,
 ) -> Setup:
     """Refuses a fit that would not fit in memory, or that has a state with no action."""
+    grouping = as_fitted(data.schema.grouping, scheme, approximator.ignores_background)
+    plan = phases(scheme, grouping)
+    require_factors(approximator, plan)
     precision = resources.precision(approximator, data, draws, horizon, tol, device)
     resources.require_memory_to_fit(approximator, data, draws, precision, device)
-    plan = phases(scheme, len(data.group_labels))
     units = Units.learn(data.schema, data.states, data.groups)
     zero = QFunction(
+        grouping=grouping,
         units=units,
         scaler=Scaler.learn(data.schema.columns, units.to_background(data.states, data.groups)),
         phases=[],

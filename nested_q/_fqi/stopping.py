@@ -64,10 +64,8 @@ class StoppingRule:
         # Where episodes end, a change fades sooner than γ alone would have it, if later than under the
         # logged policy. On the ward it took 12 to 45 steps, between horizons of 15 and 100.
         self._fading = math.sqrt(problem.horizon * logged_horizon(problem))
-        groups = np.zeros(len(problem.next_states.inputs), dtype=np.int64)
-        for component, states in problem.next_states.covered.items():
-            groups[states] = component
-        self._n_groups, self._groups = problem.design.n_components, problem.design.tensor(groups).long()
+        groups = problem.next_states.groups
+        self._n_groups, self._groups = problem.design.n_groups, problem.design.tensor(groups).long()
         self._shares = problem.design.tensor(1 / np.bincount(groups)[groups])
         self._stride = stride(problem.rewards.device)
         self.tunings_left = tuning_times

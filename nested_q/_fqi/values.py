@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._utils.arrays import Codes
 from ..approximators._blocks import spans
 from ..approximators.base import Approximator
 from . import bellman
@@ -35,15 +37,21 @@ class Change(NamedTuple):
     """The mean of the new values."""
 
 
+def _selection(positions: Codes, device: torch.device) -> slice | Tensor:
+    """A slice, which copies nothing, wherever there are no gaps: always, with one factor."""
+    start, stop = int(positions[0]), int(positions[-1]) + 1
+    return slice(start, stop) if stop - start == len(positions) else torch.as_tensor(positions, device=device)
+
+
 def _bind(approximator: Approximator, problem: Problem, states: slice) -> Callable[[], Tensor]:
     """Draws of Q at a span of the next states."""
     design, next_states, parts = problem.design, problem.next_states, []
-    inputs = next_states.inputs[states]
-    for component, covered in next_states.covered.items():
-        own = slice(max(0, covered.start - states.start), min(len(inputs), covered.stop - states.start))
-        if own.start < own.stop:
-            parts.append((own, approximator.bind(inputs[own], component)))
-    if design.shared and all(own == slice(0, len(inputs)) for own, _ in parts):
+    inputs, groups = next_states.inputs[states], next_states.groups[states]
+    is_needed = design.membership[np.unique(groups)].any(0)
+    for component in (component for component in design.components if is_needed[component]):
+        own = _selection(np.flatnonzero(design.membership[groups, component]), inputs.device)
+        parts.append((own, approximator.bind(inputs[own], component)))
+    if design.shared and all(isinstance(own, slice) and own == slice(0, len(inputs)) for own, _ in parts):
         return lambda: reduce(torch.add, (predict() for _, predict in parts))
 
     def next_q() -> Tensor:
@@ -124,6 +132,6 @@ class NextValues:
         problem, of_row = self._problem, self._problem.next_states.of_row
         guarded, discounts = self._guarded, problem.discounts.mean(0)
         per_step = _SPREADS_PER_UNIT * discounts * (guarded if of_row is None else guarded[of_row])
-        groups = map(problem.design.group_rows, range(problem.design.n_components))
+        groups = map(problem.design.group_rows, range(problem.design.n_groups))
         shifts = [per_step[rows].mean().abs() for rows in groups if rows.start < rows.stop]
         return torch.stack(shifts).max().item() * logged_horizon(problem)

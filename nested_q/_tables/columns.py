@@ -46,7 +46,7 @@ def refuse(column: pd.Series, bad: Any, problem: str, remedy: str) -> None:
 def pick(frame: pd.DataFrame, name: Hashable) -> pd.Series:
     if not types.is_hashable(name):
         raise DataError(
-            f"Expected one column's name, not {name!r}. Only episode, state and action take several: "
+            f"Expected one column's name, not {name!r}. Only episode, state, action and group take several: "
             "combine the columns into one, and name that."
         )
     if name not in frame.columns:

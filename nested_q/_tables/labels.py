@@ -6,7 +6,7 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -155,6 +155,13 @@ def label_array(known: Sequence[Any]) -> NDArray[Any]:
     if are_combinations(known):
         return np.fromiter(known, dtype=object)
     return np.array(known, dtype=None if len({type(label) for label in known}) == 1 else object)
+
+
+def stacked(tables: Sequence[pd.DataFrame], keys: Iterable[Any], names: list[str]) -> pd.DataFrame:
+    """One below the other, each under its label. pandas would spread a tuple over several levels."""
+    table = pd.concat(tables, keys=range(len(tables)), names=names)
+    index = cast("pd.MultiIndex", table.index)
+    return table.set_axis(index.set_levels(pd.Index(list(keys), tupleize_cols=False), level=0))
 
 
 def one_each(given: Any, index: pd.Index, name: Hashable, known: Sequence[Any] = ()) -> pd.Series:

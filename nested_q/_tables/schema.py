@@ -12,9 +12,10 @@ import pandas as pd
 from .._utils.arrays import Array, Codes
 from ..errors import DataError
 from .actions import ActionColumn
-from .columns import LARGEST, complete, listed, pick
+from .columns import LARGEST, listed, pick
 from .frames import as_pandas, positions
-from .labels import are_combinations, codes, label_array, one_each, position_of
+from .groups import Grouping
+from .labels import are_combinations, label_array
 from .state import StateColumn
 
 
@@ -22,10 +23,12 @@ from .state import StateColumn
 class Schema:
     columns: tuple[StateColumn, ...]
     actions: tuple[Any, ...]
-    groups: tuple[Any, ...]
-    """The background first."""
-    group_column: Hashable | None
+    grouping: Grouping
     action_columns: tuple[ActionColumn, ...] = (ActionColumn(None),)
+
+    @property
+    def groups(self) -> tuple[Any, ...]:
+        return self.grouping.labels
 
     def action_factors(self) -> list[tuple[Codes, Array | None]]:
         """For each action column: each action's level, and each level's position if they have an order.
@@ -42,7 +45,7 @@ class Schema:
     @property
     def text_columns(self) -> list[Hashable]:
         """Columns whose labels are text, even where a new file holds only ones that look like numbers."""
-        labelled = [(self.group_column, self.groups), *((c.name, c.levels) for c in self.columns)]
+        labelled = [(c.name, c.levels) for c in (*self.grouping.columns, *self.columns)]
         return [name for name, known in labelled if known and all(isinstance(label, str) for label in known)]
 
     def is_parsed(self, states: Any) -> bool:
@@ -94,18 +97,6 @@ class Schema:
             for column, values in zip(self.columns, states.T, strict=True)
         }
         return pd.DataFrame(columns, index=index)
-
-    def group_codes(self, group: Any, frame: pd.DataFrame) -> Codes:
-        """From one label, one label per row, or (for None) the frame's own group column."""
-        if group is None and self.group_column is not None and self.group_column in frame.columns:
-            column = pick(frame, self.group_column)
-        elif group is None and len(self.groups) > 1:
-            raise DataError(f"Say which group the states belong to: group= one of {listed(self.groups)}.")
-        elif np.ndim(group) == 0:
-            return np.full(len(frame), 0 if group is None else position_of(group, self.groups, "group"))
-        else:
-            column = one_each(group, frame.index, "group")
-        return codes(complete(column, "Fill it in."), self.groups).astype(np.int64)
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,9 @@ class StateColumn:
         if self.fill is None:
             complete(cells, _MISSING_STATE)
             return values
-        fill = np.array(self.group_fills)[groups] if self.group_fills and groups is not None else self.fill
+        # A group that was never logged has none of its own.
+        fills = np.array([*self.group_fills, self.fill])
+        fill = self.fill if groups is None else fills.take(groups, mode="clip")
         return np.where(np.isnan(values), fill, values)
 
     @property

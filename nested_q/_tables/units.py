@@ -1,4 +1,7 @@
-"""Scaling within groups: each group's states, moved to the background's mean and standard deviation."""
+"""Scaling within groups: each group's states, moved to the background's mean and standard deviation.
+
+Without a background group, those of all rows take its place.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,8 @@ class Units:
         units = cls.common(schema)
         for position in np.flatnonzero([column.scaled_within_groups for column in schema.columns]):
             by_group = {group: states[groups == group, position] for group in np.unique(groups)}
-            background = by_group.pop(min(by_group))
+            has_background = schema.groups[0] == schema.grouping.background
+            background = by_group.pop(min(by_group)) if has_background else states[:, position]
             for group, own in by_group.items():
                 # A constant has no scale, and is only moved.
                 slope = background.std() / own.std() if np.ptp(own) and np.ptp(background) else 1.0

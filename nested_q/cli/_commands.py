@@ -107,6 +107,7 @@ def compare(
     check_outputs([out, report], options["table"])
     from .._tables.writing import write_table
     from ._inputs import data_and_models
+    from ._report import with_group_columns
 
     data, models = data_and_models(approximator, **options)
     result = nq.compare(
@@ -121,7 +122,7 @@ def compare(
     )
     click.echo(result)
     if out is not None:
-        write_table(out, [result.table])
+        write_table(out, [with_group_columns(result.table, data)])
     if report is not None:
         result.report(report)
     for path in filter(None, (out, report)):
@@ -141,6 +142,7 @@ def predict(
     rule: str,
     usual: str | None,
     level: float,
+    new_groups: bool,
     seed: int | None,
     device: str,
     out: Path,
@@ -158,12 +160,11 @@ def predict(
 
     model = nq.load(model_file, device)
     fit = fitted(model)
-    columns, text = [*fit.schema.names, fit.schema.group_column], fit.schema.text_columns
+    columns, text = [*fit.schema.names, *fit.schema.grouping.names], fit.schema.text_columns
     frame = read_table(table, columns, take_format(options), text=text, measured=set(columns) - set(text))
-    if fit.schema.group_column not in frame.columns and len(model.groups_) > 1:
-        raise nq.DataError(
-            f"{table} has no column {fit.schema.group_column!r}, which gives each row's group."
-        )
+    absent = [name for name in fit.schema.grouping.names if name not in frame.columns]
+    if absent and len(model.groups_) > 1:
+        raise nq.DataError(f"{table} has no column {absent[0]!r}, which gives each row's group.")
 
     kept, rng = label_in(model.actions_, usual), np.random.default_rng(model.seed if seed is None else seed)
 
@@ -176,8 +177,9 @@ def predict(
             table["action"] = table["action"].map(as_text)
         return table
 
-    write_table(out, (lines(q) for _, q in fit.posterior_chunks(fit.parse(frame, None))))
-    kind = model.posterior(frame[:1]).interval(level).description
+    serving, states = fit.locate(frame, None, new_groups)
+    write_table(out, (lines(q) for _, q in serving.posterior_chunks(states)))
+    kind = model.posterior(frame[:1], new_groups=new_groups).interval(level).description
     click.echo(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from ._options import EXISTING_FILE
 if TYPE_CHECKING:
     import pandas as pd
 
+    from .._tables.schema import Schema
+
 _SETTINGS = (
     "gamma",
     "horizon",
@@ -29,21 +32,31 @@ _SETTINGS = (
 )
 
 
+def _background(schema: Schema, frame: pd.DataFrame, name: Hashable) -> Any:
+    """The model's, if it has one for this column; where the table lacks that level, the next."""
+    from .._tables.columns import pick
+    from .._tables.labels import find
+
+    column = next((one for one in schema.grouping.columns if one.name == name), schema.grouping.columns[0])
+    present = pick(frame, name).dropna().unique().tolist()
+    candidates = (*column.levels, *present) if column.has_background else ()
+    return next((level for level in candidates if find(level, present) is not None), None)
+
+
 def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> dict[str, Any]:
     """The table's options, with the model's own state and groups where none are given."""
-    from .._tables.labels import find
     from ..model._estimator import fitted
-    from ._inputs import missing_codes
+    from ._inputs import group_columns, missing_codes
 
     schema = fitted(model).schema
-    state, group = given["state"] or schema.names, given["group"] or schema.group_column
-    present = frame[group].dropna().unique().tolist() if group in frame.columns else []
+    state, groups = (
+        given["state"] or schema.names,
+        group_columns(given["group"], frame) or schema.grouping.names,
+    )
     as_fitted = {
         "state": state,
-        "group": group,
-        "background": next(
-            (label for label in (*schema.groups, *present) if find(label, present) is not None), None
-        ),
+        "group": groups,
+        "background": {name: _background(schema, frame, name) for name in groups} or None,
         "categorical": [c.name for c in schema.columns if c.levels is not None and c.name in state],
         "impute": "median" if schema.columns[0].fill is not None else None,
         "scale_within_groups": [c.name for c in schema.columns if c.scaled_within_groups and c.name in state],
@@ -54,7 +67,7 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
             missing.setdefault(column.name, []).extend(column.missing)
     return (
         given
-        | {name: value for name, value in as_fitted.items() if given[name] is None}
+        | {name: value for name, value in as_fitted.items() if given[name] in (None, ())}
         | {"missing": missing}
     )
 
@@ -99,6 +112,7 @@ def evaluate(
     held_out: float | None,
     rule: str,
     usual: str | None,
+    new_groups: bool,
     epsilon: float,
     out: Path | None,
     plot: Path | None,
@@ -113,14 +127,14 @@ def evaluate(
     from .._tables.writing import write_table
     from ..model._estimator import fitted
     from ._inputs import label_in, read_decisions, transitions
-    from ._report import describe_evaluation, write_forest_plot
+    from ._report import describe_evaluation, with_group_columns, write_forest_plot
 
     settings = {name: options.pop(name) for name in _SETTINGS}
     settings["approximator"] = approximator(settings["approximator"])
     model = nq.load(model_file, settings["device"])
     schema = fitted(model).schema
     text = schema.text_columns + _text_actions(model.actions_, options["action"])
-    also = [*schema.names, schema.group_column, propensity]
+    also = [*schema.names, *schema.grouping.names, propensity]
     frame = read_decisions(table, options, also, text, measured=[name for name in also if name not in text])
     behavior = None if propensity is None else pick(frame, propensity)
     data = transitions(frame, **_as_fitted(model, frame, options))
@@ -128,12 +142,17 @@ def evaluate(
         train, data = data.split(held_out, seed=settings["seed"])
         model.fit(train)
     policy = nq.ope.Policy(
-        model, rule, level=settings["level"], usual=label_in(model.actions_, usual), epsilon=epsilon
+        model,
+        rule,
+        level=settings["level"],
+        usual=label_in(model.actions_, usual),
+        epsilon=epsilon,
+        new_groups=new_groups,
     )
     result = nq.ope.evaluate(data, policy, behavior, **settings)
     click.echo(describe_evaluation(result))
     if out is not None:
-        write_table(out, [result])
+        write_table(out, [with_group_columns(result, data)])
     if plot is not None:
         write_forest_plot(plot, result)
     for path in filter(None, (out, plot)):

@@ -11,16 +11,17 @@ from typing import Any
 import click
 import pandas as pd
 
-from .._tables.columns import pick, plain
+from .._tables.columns import listed, pick, plain
 from .._tables.labels import are_combinations, as_text, find
 from .._tables.reading import Format, read_table
 from .._utils.classes import approximator
 from ..model import NFQI
 from ..model._settings import check_settings
 from ..transitions import Transitions
+from ..transitions._long import as_list
 
 _NEEDED = ("episode", "time", "state", "action", "reward")
-_SINGLE_COLUMNS = ("episode", "time", "action", "reward", "group", "terminal", "subject")
+_SINGLE_COLUMNS = ("episode", "time", "action", "reward", "terminal", "subject")
 
 
 def label_in(known: Iterable[Any] | None, typed: str | None) -> Any:
@@ -67,10 +68,11 @@ def read_decisions(
     """Takes the file's own options out of `options`. The other arguments add to those of `read_table`."""
     state, following = options["state"] or [], options["next_state"] or []
     keys, coded = comma_separated(options["episode"]), options["categorical"] or []
-    columns = [options[name] for name in _SINGLE_COLUMNS]
+    groups = [name for typed in options["group"] for name in (typed, *comma_separated(typed))]
+    columns = [*(options[name] for name in _SINGLE_COLUMNS), *groups]
     columns += [*also, *keys, *comma_separated(options["action"]), *state, *following]
-    labels = [options["group"], *coded, *(b for a, b in zip(state, following, strict=False) if a in coded)]
-    others = [options["group"], *state]
+    labels = [*groups, *coded, *(b for a, b in zip(state, following, strict=False) if a in coded)]
+    others = [*groups, *state]
     ids = [name for name in (options["episode"], *keys, options["subject"]) if name not in others]
     dates = [options["time"]] if options["date_format"] else []
     numbers = [options[name] for name in ("time", "reward", "terminal")]
@@ -97,9 +99,47 @@ def missing_codes(
     return codes
 
 
+def group_columns(typed: Sequence[Any], frame: pd.DataFrame) -> list[Any]:
+    return [name for one in typed for name in ([one] if one in frame.columns else comma_separated(one))]
+
+
+def _levels(frame: pd.DataFrame, name: Hashable) -> list[Any]:
+    return pick(frame, name).dropna().unique().tolist()
+
+
+def _backgrounds(typed: Sequence[str], frame: pd.DataFrame, groups: Sequence[Hashable]) -> dict[Any, Any]:
+    """By column, from LEVEL and COLUMN=LEVEL. A level may hold an equals sign itself, as age>=65 does."""
+    levels, found = {name: _levels(frame, name) for name in groups}, {}
+    for one in typed:
+        owners = [name for name, known in levels.items() if find(one, known) is not None]
+        name, equals, level = one.partition("=")
+        if owners or not (equals and name.strip() in levels):
+            if not owners and len(groups) > 1:
+                raise click.UsageError(f"--background {one} names no level of {listed(groups)}.")
+            column, level = (owners or groups)[0], one
+        else:
+            column = name.strip()
+        if column in found:
+            raise click.UsageError(f"--background is given twice for {column!r}. Write each as COLUMN=LEVEL.")
+        found[column] = label_in(levels[column], level)
+    return found
+
+
 def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     """A Parquet file's own roles stand in for the options that are not given."""
-    roles = frame.attrs.get("roles", {})
+    roles = dict(frame.attrs.get("roles", {}))
+    given["group"] = group_columns(given["group"], frame) or None
+    if (
+        "background" in roles
+        and given["group"]
+        and not any(find(roles["background"], _levels(frame, name)) is not None for name in given["group"])
+    ):
+        del roles["background"]  # It belongs to another column.
+    if isinstance(typed := given["background"], tuple):
+        groups = as_list(given["group"] or roles.get("group") or [])
+        given["background"] = (
+            _backgrounds(typed, frame, groups) if typed and groups else next(iter(typed), None)
+        )
     options = {name: roles.get(name) if value is None else value for name, value in given.items()}
     if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
         raise click.UsageError(f"Missing option {', '.join(missing)}.")
@@ -109,10 +149,6 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     if not isinstance(options["missing"], dict):
         options["missing"] = missing_codes(
             options["missing"] or (), frame, [*options["state"], options["reward"]]
-        )
-    if options["group"] is not None and isinstance(options["background"], str):
-        options["background"] = label_in(
-            pick(frame, options["group"]).dropna().unique(), options["background"]
         )
     return Transitions.from_frame(
         frame, **{name: value for name, value in options.items() if value is not None}
@@ -128,8 +164,7 @@ def data_and_models(
         check_settings(model.set_params(**settings).get_params(deep=False))
     frame = read_decisions(table, options)
     data = transitions(frame, **options)
-    levels = {column.name: column.levels for column in data.schema.columns}
-    levels[data.schema.group_column] = data.group_labels
+    levels = {column.name: column.levels for column in (*data.schema.grouping.columns, *data.schema.columns)}
     rules = [
         (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))
         for action, column, comparison, value in settings["forbid"]

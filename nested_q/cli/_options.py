@@ -54,8 +54,13 @@ table_options = with_options(
     _columns("--state", "Known before the action."),
     click.option("--action", metavar="COLUMN,...", help="The decision; several columns make combinations."),
     _column("--reward", "What followed the decision."),
-    _column("--group", "Each episode's group."),
-    click.option("--background", metavar="LABEL", help="The group that the others borrow from."),
+    click.option("--group", multiple=True, metavar="COLUMN", help="Each episode's group. May be repeated."),
+    click.option(
+        "--background",
+        multiple=True,
+        metavar="[COLUMN=]LEVEL",
+        help="The level that the others borrow from; without one they are exchangeable. May be repeated.",
+    ),
     _column("--terminal", "True where no value follows."),
     _columns("--next-state", "Explicit next states, in --state's order."),
     _column("--subject", "The person behind several episodes."),
@@ -132,6 +137,7 @@ rule_options = with_options(
     ),
     click.option("--usual", metavar="LABEL", help="The action that --rule keep keeps; low,high if combined."),
     click.option("--level", type=SHARE, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
+    click.option("--new-groups", is_flag=True, help="Draw an unseen level's terms from the fitted prior."),
 )
 
 

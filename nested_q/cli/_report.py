@@ -6,9 +6,34 @@ from pathlib import Path
 
 import pandas as pd
 
+from .._tables.groups import Grouping
+from .._tables.labels import as_text
 from .._utils.files import replacing
 from ..model import NFQI
 from ..transitions import Transitions
+
+
+def _backgrounds(grouping: Grouping) -> str:
+    if len(grouping.columns) == 1 and grouping.columns[0].has_background:
+        return f"Background group: {grouping.background}"
+    return "\n".join(
+        f"Background of {c.name}: {c.levels[0]}"
+        if c.has_background
+        else f"No background of {c.name}: its {len(c.levels)} levels are exchangeable"
+        for c in grouping.columns
+    )
+
+
+def _unnamed(table: pd.DataFrame) -> pd.DataFrame:
+    return table.rename_axis([None] * table.index.nlevels)
+
+
+def with_group_columns(table: pd.DataFrame, data: Transitions) -> pd.DataFrame:
+    """For a file, which cannot hold a tuple: a combination as it is typed, and each of its levels."""
+    if len(names := data.schema.grouping.names) < 2:
+        return table
+    levels = {f"group_{name}": table["group"].str[position] for position, name in enumerate(names)}
+    return table.assign(group=table["group"].map(as_text), **levels)
 
 
 def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
@@ -17,18 +42,18 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
     last = model.history_[model.history_["chosen"]].iloc[-1]
     outcome = "Converged" if model.converged_ else "NOT converged"
     logged = data.action_counts().pipe(lambda table: table.div(table.sum(axis=1), axis=0))
-    recommended = values.iloc[:, 3:].set_axis(logged.columns, axis=1).rename_axis(None)
+    recommended = _unnamed(values.iloc[:, 3:].set_axis(logged.columns, axis=1))
     share = "{:.1%}".format
     sections = [
         f"Rows: {used:,} used, {left_out:,} left out (the last of a truncated episode, with no next state)\n"
-        f"Background group: {data.group_labels[0]}\n{counts.rename_axis(None).to_string()}",
+        f"{_backgrounds(data.schema.grouping)}\n{_unnamed(counts).to_string()}",
         f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma:g}\n"
         f"{outcome} after {len(model.history_)} iterations "
         f"(error {last['error']:.2g}, tolerance {model.tol:g})",
         f"{values.attrs['value']}, from the episodes' first states\n"
         "This is the model's own claim. For the gain over the logged policy, use evaluate: its values count "
         "a fixed number of steps, and cannot be compared with these.\n"
-        f"{values.iloc[:, :3].rename_axis(None).to_string(float_format='{:.4g}'.format)}\n"
+        f"{_unnamed(values.iloc[:, :3]).to_string(float_format='{:.4g}'.format)}\n"
         f"{values.attrs['interval']}",
         f"Share of rows where each action is recommended\n{recommended.to_string(float_format=share)}",
         f"Share of rows where it was taken\n{logged.to_string(float_format=share)}",

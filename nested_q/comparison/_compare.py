@@ -13,6 +13,7 @@ import pandas as pd
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from .._tables.labels import stacked
 from .._utils.estimands import estimand
 from .._utils.html import captioned, rounded
 from .._utils.parallel import alone
@@ -125,7 +126,7 @@ def compare(
     )
 
     def by_group(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-        return pd.concat(frames, keys=pd.Index(data.group_labels), names=["group", "model"])
+        return stacked(frames, data.group_labels, ["group", "model"])
 
     table = by_group([lines.reindex([*lines.index, *failed]) for lines in tables]).reset_index()
     values = policy_values(finished, data, valuation, gamma, level)

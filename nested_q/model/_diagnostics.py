@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
 from .._fqi import bellman
-from .._fqi.perturbation import has_few_subjects
+from .._fqi.perturbation import few_subjects
 from .._tables.columns import listed
+from .._tables.groups import Grouping
 from .._utils.arrays import Codes, Flags
 from ..errors import FitWarning, NearTieWarning
 from ..posterior import Posterior
@@ -22,6 +24,7 @@ from ._fitted import Fitted
 _RANGE_SLACK = 0.1
 """The share of the range by which a smooth fit may overshoot it without a warning. Set by hand."""
 _FEW_REWARDS = 12
+_MOST_TIED_NAMED = 4
 
 
 def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
@@ -30,25 +33,38 @@ def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
 
 def diagnose(fit: Fitted, data: Transitions) -> None:
     settings, rows = fit.settings, sampled_rows(data)
-    warn_of_unseen_actions(data, fit.q.supported)
+    warn_of_unseen_actions(data, fit.q.grouping, fit.q.supported)
     warn_of_leak(fit, data)
     warn_if_unconverged(fit.history, settings["tol"])
     warn_of_cut_rollouts(fit.history)
-    warn_of_few_subjects(data, has_few_subjects(data) & (settings["perturbation"] == "episode"))
+    if settings["perturbation"] == "episode":
+        warn_of_few_subjects(data, fit.q.grouping)
     logged = fit.posterior(data.states[rows], data.groups[rows], data.index[rows])
     warn_if_out_of_range(logged, data, settings["gamma"])
     warn_of_near_ties(logged, data.groups[rows], data, settings["gamma"])
 
 
-def warn_of_unseen_actions(data: Transitions, supported: Flags) -> None:
+def _named_levels(grouping: Grouping) -> Iterator[tuple[int, int]]:
+    """The column and level of all that are not exchangeable. Those are meant to be small, and to borrow."""
+    for place, column in enumerate(grouping.columns):
+        yield from ((place, level) for level in range(len(column.levels)) if column.has_background)
+
+
+def warn_of_unseen_actions(data: Transitions, grouping: Grouping, supported: Flags) -> None:
     seen, actions = data.action_counts().to_numpy() > 0, np.fromiter(data.action_labels, dtype=object)
-    for group, label in enumerate(data.group_labels):
-        for unseen, consequence in (
-            (~seen[group] & supported[group], "Its Q there is borrowed from the other groups."),
-            (~supported[group], "With no data behind it, it is never recommended there."),
-        ):
-            if unseen.any():
-                warn(f"Action {listed(actions[unseen])} is never seen in group {label!r}. {consequence}")
+    for column, level in _named_levels(grouping):
+        own = grouping.levels[:, column] == level
+        if (borrowed := ~seen[own].any(0) & supported[own].any(0)).any():
+            warn(
+                f"Action {listed(actions[borrowed])} is never seen in group "
+                f"{grouping.describe(column, level)!r}. Its Q there is borrowed from the other groups."
+            )
+    for label, unsupported in zip(data.group_labels, ~supported, strict=True):
+        if unsupported.any():
+            warn(
+                f"Action {listed(actions[unsupported])} is never seen in group {label!r}. "
+                "With no data behind it, it is never recommended there."
+            )
 
 
 def warn_of_leak(fit: Fitted, data: Transitions) -> None:
@@ -56,10 +72,11 @@ def warn_of_leak(fit: Fitted, data: Transitions) -> None:
         warn(message)
 
 
-def warn_of_few_subjects(data: Transitions, few: Flags) -> None:
-    if few.any():
+def warn_of_few_subjects(data: Transitions, grouping: Grouping) -> None:
+    is_few = few_subjects(data, grouping)
+    if few := [grouping.describe(c, level) for c, level in _named_levels(grouping) if is_few[c][level]]:
         warn(
-            f"Group {listed(np.array(data.group_labels, dtype=object)[few])} has too few episodes or "
+            f"Group {listed(few)} has too few episodes or "
             "subjects to perturb them whole, so its rows count as independent. "
             "Its intervals may be too narrow."
         )
@@ -124,6 +141,8 @@ def warn_of_near_ties(q: Posterior, groups: Codes, data: Transitions, gamma: flo
         for share, label in zip(shares, data.group_labels, strict=True)
         if share > 0.5
     ]
+    if len(tied) > _MOST_TIED_NAMED:
+        tied = [f"most states of {len(tied)} of the {len(shares)} groups"]
     if tied:
         warn(
             f"Near-ties: no action is best with probability 0.9 in {' and '.join(tied)}. Noise then "

@@ -74,7 +74,7 @@ class NFQI(BaseEstimator):
         device: "cpu", "cuda", "cuda:1" and so on, or "auto" for a GPU where there is one.
 
     Attributes:
-        actions_, groups_: The user's labels; the background group comes first.
+        actions_, groups_: The user's labels; any background group comes first.
         history_: One line per iteration; `chosen` marks the one that each phase kept.
         converged_: Whether those met `tol`.
         dynamics_error_: The dynamics' error on held-out episodes, by group and quantity; None without.
@@ -208,22 +208,27 @@ class NFQI(BaseEstimator):
     def converged_(self) -> bool:
         return bool(self.history_.loc[self.history_["chosen"], "converged"].all())
 
-    def posterior(self, states: Any, group: Any = None) -> Posterior:
+    def posterior(self, states: Any, group: Any = None, *, new_groups: bool = False) -> Posterior:
         """Joint draws of Q.
 
         Args:
             states: A frame, matched by column name, or an array in the state's column order.
-            group: One label or one per row. None reads the frame's group column.
+            group: One label or one per row. None reads the frame's group columns. With several columns
+                a label is a tuple, in which None stands for a typical level of an exchangeable one.
+            new_groups: Draw the terms of a level that was never logged from the fitted prior.
         """
-        fit = fitted(self)
-        return fit.posterior(*fit.parse(states, group))
+        fit, parsed = fitted(self).locate(states, group, new_groups)
+        return fit.posterior(*parsed)
 
-    def group_difference(self, states: Any, group: Any = None) -> Posterior:
-        """Joint draws of the group's Q minus the background's. None means the only foreground group."""
-        if group is None and len(self.groups_) == 2:
+    def group_difference(self, states: Any, group: Any = None, *, new_groups: bool = False) -> Posterior:
+        """Joint draws of the group's Q minus the background's, or minus a typical level's without one.
+
+        Where there is only one foreground group, None means that, unless new groups are allowed.
+        """
+        if group is None and not new_groups and self.groups_[:-1] == (self._schema.grouping.background,):
             group = self.groups_[1]
-        fit = fitted(self)
-        own = fit.posterior(*(parsed := fit.parse(states, group)))
+        fit, parsed = fitted(self).with_background().locate(states, group, new_groups)
+        own = fit.posterior(*parsed)
         return replace(own, draws=own.draws - fit.posterior(*fit.in_background(parsed)).draws)
 
     def predict(
@@ -235,19 +240,22 @@ class NFQI(BaseEstimator):
         level: float = 0.9,
         usual: Any = None,
         seed: int | None = None,
+        new_groups: bool = False,
     ) -> NDArray[Any]:
         """The recommended action's label for each state. `Posterior.recommend` describes the rules.
 
         Args:
             seed: For "thompson"; None takes the model's. Vary it between calls to explore.
+            new_groups: As for `posterior`.
         """
-        fit, rng = fitted(self), np.random.default_rng(self.seed if seed is None else seed)
+        fit, parsed = fitted(self).locate(states, group, new_groups)
+        rng = np.random.default_rng(self.seed if seed is None else seed)
         index = None if usual is None else self._schema.as_frame(states).index
         each = None if index is None else one_each(usual, index, "usual", self.actions_).to_numpy()
         return np.concatenate(
             [
                 q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)
-                for rows, q in fit.posterior_chunks(fit.parse(states, group))
+                for rows, q in fit.posterior_chunks(parsed)
             ]
         )
 
@@ -257,10 +265,11 @@ class NFQI(BaseEstimator):
 
         The interval is for those states: it leaves out the sampling of the states themselves.
         """
-        return fitted(self).summary(data, level)
+        fit, logged = fitted(self).locate_logged(data)
+        return fit.summary(logged, data.starts, level)
 
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
-        return fitted(self).q.parameters(self.actions_, self.groups_)
+        return fitted(self).q.parameters(self.actions_)
 
     def to_arviz(self) -> Any:
         """The approximator's coefficients and scales, where it has any, as `HierarchicalLinear` does."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,15 @@ import torch
 
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
+from .._fqi.unlogged import serving
+from .._tables.columns import listed
 from .._tables.frames import positions
-from .._tables.labels import codes, label_array, position_of
+from .._tables.groups import Grouping
+from .._tables.labels import codes, is_one_label, label_array
 from .._tables.schema import Schema
-from .._utils.arrays import Array, Codes
+from .._utils.arrays import Array, Codes, Flags
 from .._utils.estimands import estimand
+from ..errors import DataError
 from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
@@ -50,26 +54,50 @@ class Fitted:
         settings, recursion = self.settings, f"a {self.maximum.description} Bellman recursion per draw"
         return f"{settings['approximator'].method}, {recursion}, perturbed by {settings['perturbation']}"
 
-    def parse(self, states: Any, group: Any) -> States:
-        if self.schema.is_parsed(states) and group is not None and np.ndim(group) == 0:
-            code = position_of(group, self.schema.groups, "group")
-            return States(states, np.full(len(states), code), positions(len(states)))
+    def _serving(self, grouping: Grouping) -> Fitted:
+        if grouping is self.schema.grouping:
+            return self
+        schema = replace(self.schema, grouping=grouping)
+        return replace(self, schema=schema, q=serving(self.q, schema, self.settings))
+
+    def locate(self, states: Any, group: Any, new_groups: bool = False) -> tuple[Fitted, States]:
+        """The states, with the fit to ask about them: this one, with codes for any unlogged groups."""
+        grouping = self.schema.grouping
+        if self.schema.is_parsed(states) and group is not None and is_one_label(group, grouping.labels):
+            grouping, code = grouping.including([grouping.one(group, new_groups)])
+            return self._serving(grouping), States(states, code.repeat(len(states)), positions(len(states)))
         frame = self.schema.as_frame(states)
-        groups = self.schema.group_codes(group, frame)
-        return States(self.schema.parse(frame, groups), groups, frame.index)
+        grouping, groups = grouping.read(group, frame, new_groups)
+        return self._serving(grouping), States(self.schema.parse(frame, groups), groups, frame.index)
 
-    def in_background(self, states: States) -> States:
-        """The same states, as the background has them: a column scaled within groups keeps its z-score."""
-        values = self.q.units.to_background(states.values, states.groups)
-        return States(values, np.zeros_like(states.groups), states.labels)
-
-    def parse_logged(self, data: Transitions) -> States:
+    def locate_logged(self, data: Transitions) -> tuple[Fitted, States]:
         """Data from another table may have other codes."""
         require_transitions(data)
         if data.schema == self.schema:
-            return States(data.states, data.groups, data.index)
-        labels = label_array(data.group_labels)[data.groups]
-        return self.parse(data.schema.decode(data.states, data.index), labels)
+            return self, States(data.states, data.groups, data.index)
+        groups = data.schema.grouping.decode(data.groups, data.index)
+        return self.locate(data.schema.decode(data.states, data.index), groups)
+
+    def parse_logged(self, data: Transitions) -> States:
+        """For callers that know only the fitted groups."""
+        fit, states = self.locate_logged(data)
+        if unlogged := fit.schema.groups[len(self.schema.groups) :]:
+            raise DataError(f"The model was fitted on no row of group {listed(unlogged)}. Leave it out.")
+        return states
+
+    def with_background(self) -> Fitted:
+        """Able to take `in_background` even where that is no logged group, as a typical level is not."""
+        return self._serving(self.schema.grouping.including([self.schema.grouping.background])[0])
+
+    def in_background(self, states: States) -> States:
+        """The same states, as the background has them: a column scaled within groups keeps its z-score."""
+        grouping = self.schema.grouping
+        if grouping.background not in grouping.labels:
+            raise DataError(f"This needs a background group. Name one for {listed(grouping.names)}.")
+        values = self.q.units.to_background(states.values, states.groups)
+        return States(
+            values, np.full_like(states.groups, grouping.labels.index(grouping.background)), states.labels
+        )
 
     def draws(self, states: Array, groups: Codes) -> torch.Tensor:
         q, q_range = self.q(states, groups), self.settings["q_range"]
@@ -88,16 +116,16 @@ class Fitted:
         for rows in chunks(max(1, len(states.labels))):
             yield rows, self.posterior(states.values[rows], states.groups[rows], states.labels[rows])
 
-    def summary(self, data: Transitions, level: float) -> pd.DataFrame:
-        states, groups, _ = logged = self.parse_logged(data)
+    def summary(self, logged: States, starts: Flags, level: float) -> pd.DataFrame:
+        states, groups, _ = logged
         recommended = np.concatenate([q.recommend() for _, q in self.posterior_chunks(logged)])
         present = np.unique(groups)
         values = np.zeros((self.q.n_draws, len(present)))
         for column, group in enumerate(present):
-            first = np.flatnonzero(data.starts & (groups == group))
+            first = np.flatnonzero(starts & (groups == group))
             for rows in (first[chunk] for chunk in chunks(len(first))):
                 values[:, column] += self.values(states[rows], groups[rows]).sum(1) / len(first)
-        index = pd.Index([self.schema.groups[group] for group in present], name="group")
+        index = self.schema.grouping.index(present)
         lower, upper = interval = Draws(values, index, self.method).interval(level)
         table = pd.DataFrame({"value": values.mean(0), "lower": lower, "upper": upper}, index=index)
         chosen = codes(pd.Series(recommended), self.schema.actions)

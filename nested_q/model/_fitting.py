@@ -16,7 +16,7 @@ from .._fqi.backups import Maximum, OptimalityBackup
 from .._fqi.loop import Loop
 from .._fqi.problem import action_mask, build_problem
 from .._fqi.resources import resolve_device
-from .._fqi.schemes import phases
+from .._fqi.schemes import as_fitted, phases
 from .._fqi.setup import Setup, effective_horizon, encode
 from .._fqi.stopping import default_max_iter
 from ..approximators.base import Approximator
@@ -33,7 +33,10 @@ class Iterate(NamedTuple):
 
 def set_up(data: Transitions, settings: Mapping[str, Any]) -> tuple[Setup, list[np.random.Generator]]:
     """With a generator for each phase, and a last one for the dynamics."""
-    n_phases = len(phases(settings["scheme"], len(data.group_labels)))
+    grouping = as_fitted(
+        data.schema.grouping, settings["scheme"], settings["approximator"].ignores_background
+    )
+    n_phases = len(phases(settings["scheme"], grouping))
     noise_rng, *rngs = np.random.default_rng(settings["seed"]).spawn(n_phases + 2)
     gamma, draws = float(settings["gamma"]), settings["approximator"].default_draws
     if settings["dynamics"] is not None:

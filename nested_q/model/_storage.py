@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,8 +19,9 @@ from sklearn.base import clone
 
 from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
-from .._fqi.schemes import phases
+from .._fqi.schemes import as_fitted, phases
 from .._tables.actions import ActionColumn
+from .._tables.groups import GroupColumn, Grouping
 from .._tables.schema import Scaler, Schema
 from .._tables.state import StateColumn
 from .._tables.units import Units
@@ -78,7 +80,8 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
         "actions": encode(schema.actions),
         "action_columns": encode([astuple(column) for column in schema.action_columns]),
         "groups": encode(schema.groups),
-        "group_column": encode(schema.group_column),
+        "group_columns": encode([astuple(column) for column in schema.grouping.columns]),
+        "ignores_background": q.grouping != schema.grouping,
         "draws": q.n_draws,
         "history": fit.history.to_dict("list"),
         "dynamics_error": None if dynamics_error is None else encode(dynamics_error.to_dict("list")),
@@ -108,6 +111,13 @@ def read(path: str | os.PathLike[str], device: torch.device, classes: Sequence[t
             ) from error
 
 
+def _grouping(manifest: dict[str, Any]) -> Grouping:
+    labels = decode(manifest["groups"], ())
+    if manifest["version"] == 1:
+        return Grouping((GroupColumn(decode(manifest["group_column"], ()), labels),), labels)
+    return Grouping(tuple(GroupColumn(*column) for column in decode(manifest["group_columns"], ())), labels)
+
+
 def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type]) -> Fitted:
     _check_size(archive.getinfo(_MANIFEST).file_size, sum(one.file_size for one in archive.infolist()))
     manifest = json.loads(archive.read(_MANIFEST))
@@ -127,8 +137,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     schema = Schema(
         columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
         actions=decode(manifest["actions"], ()),
-        groups=decode(manifest["groups"], ()),
-        group_column=decode(manifest["group_column"], ()),
+        grouping=_grouping(manifest),
     )
     units = Units.common(schema)
     if manifest["version"] > 1:
@@ -143,17 +152,18 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         raise ModelFileError("Its values for imputation are damaged.")
     if trained_on.dtype != np.uint64:
         raise ModelFileError("Its record of the training episodes is damaged.")
+    # Not the approximator's own word: in format 1, every fit kept the background.
+    grouping = as_fitted(schema.grouping, settings["scheme"], manifest.get("ignores_background", False))
     fitted_phases = []
-    for number, phase in enumerate(phases(settings["scheme"], len(schema.groups))):
+    for number, phase in enumerate(phases(settings["scheme"], grouping)):
         prefix = f"{number}/"
         own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
         approximator = clone(settings["approximator"])
         approximator.set_state({name: torch.as_tensor(array, device=device) for name, array in own.items()})
         fitted_phases.append((phase, approximator))
     scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
-    q = QFunction(
-        units, scaler, fitted_phases, supported, Mask(settings["forbid"], schema), manifest["draws"], device
-    )
+    mask = Mask(settings["forbid"], schema)
+    q = QFunction(grouping, units, scaler, fitted_phases, supported, mask, manifest["draws"], device)
     expected = arrays["probe"]
     if not np.allclose(_probe(q), expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=True):
         raise ModelFileError(

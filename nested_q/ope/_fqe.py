@@ -49,7 +49,7 @@ def _timed(log: Log) -> Transitions:
 
 def _of_groups(data: Transitions, groups: Codes) -> Transitions:
     """With codes for these groups alone."""
-    schema = replace(data.schema, groups=tuple(data.group_labels[group] for group in groups))
+    schema = replace(data.schema, grouping=data.schema.grouping.subset(groups))
     return replace(data, schema=schema, groups=np.searchsorted(groups, data.groups))
 
 

@@ -31,7 +31,7 @@ class Policy:
     """A fitted model's rule, as a function from states and groups to (row, action) probabilities.
 
     Args:
-        rule, level, usual: As for `NFQI.predict`; `usual` is one label.
+        rule, level, usual, new_groups: As for `NFQI.predict`; `usual` is one label.
         epsilon: The chance of an action drawn evenly from the allowed ones instead.
     """
 
@@ -41,6 +41,7 @@ class Policy:
     level: float = 0.9
     usual: Any = None
     epsilon: float = 0.0
+    new_groups: bool = False
 
     def __post_init__(self) -> None:
         require_number("epsilon", self.epsilon, "a probability", 0, 1)
@@ -48,8 +49,8 @@ class Policy:
             raise ValueError("usual must be one label, since a policy is also asked about other states.")
 
     def __call__(self, states: Any, groups: Any = None) -> Array:
-        fit, parts = fitted(self.model), []
-        for _, q in fit.posterior_chunks(fit.parse(states, groups)):
+        (fit, parsed), parts = fitted(self.model).locate(states, groups, self.new_groups), []
+        for _, q in fit.posterior_chunks(parsed):
             chosen = q.recommend(self.rule, level=self.level, usual=self.usual, seed=0)
             by_rule = q.prob_best if self.rule == "thompson" else chosen[:, None] == q.actions
             evenly = q.allowed / q.allowed.sum(1, keepdims=True)
@@ -106,11 +107,14 @@ def _action(name: Any, actions: tuple[Any, ...]) -> Any:
 def query(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
     """Its probabilities at the states of `data`."""
     function, states = as_function(policy), data.schema.decode(data.states, data.index)
-    groups = label_array(data.group_labels)[data.groups]
     if not isinstance(function, Policy):
+        groups = label_array(data.group_labels)[data.groups]
         return as_table(function(states.to_numpy(copy=True), groups), data.index, data.action_labels, name)
     # A model fitted without groups serves any.
-    probabilities = function(states, None if fitted(function.model).schema.group_column is None else groups)
+    has_groups = fitted(function.model).schema.grouping.names
+    probabilities = function(
+        states, data.schema.grouping.decode(data.groups, data.index) if has_groups else None
+    )
     own = function.model.actions_
     if not set(own) & set(data.action_labels):
         raise DataError(

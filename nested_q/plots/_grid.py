@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._tables.labels import label_array, position_of
+from .._tables.labels import is_one_label, label_array, position_of
 from .._utils.arrays import Array
 from ..errors import DataError
 from ..model import NFQI
@@ -45,18 +45,21 @@ def sweep(
     model: NFQI, data: Transitions, names: Sequence[Hashable], group: Any, at: Mapping[Hashable, Any] | None
 ) -> Grid:
     """Other columns take the value in `at`, or else the group's median or commonest category."""
-    states, groups, _ = fitted(model).parse_logged(data)
-    schema, at = fitted(model).schema, dict(at or {})
+    fit, (states, groups, _) = fitted(model).locate_logged(data)
+    schema, at = fit.schema, dict(at or {})
     swept = [position_of(name, schema.names, "state column") for name in names]
     given = [position_of(name, schema.names, "state column") for name in at]
     if len({*swept, *given}) < len(swept) + len(given):
         raise DataError("A column can be on one axis or in `at`, but not in two of those places.")
-    if np.ndim(group):
+    if not is_one_label(group, schema.groups):
         raise DataError("A plot shows one group. Give one label.")
-    code = schema.group_codes(group, pd.DataFrame(index=[0]))[0]
-    own = states[groups == code]
+    grouping, (code,) = schema.grouping.read(group, pd.DataFrame(index=[0]))
+    label = grouping.labels[code]
+    # A typical level stands for all of its column's.
+    levels = grouping.levels[code]
+    own = states[((grouping.levels == levels) | (levels < 0)).all(1)[groups]]
     if not len(own):
-        raise DataError(f"The data have no row of group {schema.groups[code]!r} to take ranges from.")
+        raise DataError(f"The data have no row of group {label!r} to take ranges from.")
 
     sweeps = []
     for position in swept:
@@ -73,8 +76,8 @@ def sweep(
         one.name: mesh.ravel() if one.levels is None else label_array(one.levels)[mesh.ravel().astype(int)]
         for one, mesh in zip(sweeps, meshes, strict=True)
     }
-    q = model.posterior(pd.DataFrame(varied | fixed), schema.groups[code])
-    return Grid(sweeps, q, schema.groups[code], fixed, own[:, swept])
+    q = model.posterior(pd.DataFrame(varied | fixed), label)
+    return Grid(sweeps, q, label, fixed, own[:, swept])
 
 
 def _range(values: Array) -> Array:

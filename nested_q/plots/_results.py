@@ -27,7 +27,7 @@ def of_group(table: pd.DataFrame, group: Any) -> tuple[Any, pd.DataFrame]:
     """The lines of a table whose first index level is the group. None will do if there is only one."""
     groups = table.index.unique("group").tolist()
     label = groups[0 if group is None and len(groups) == 1 else position_of(group, groups, "group")]
-    return label, table[table.index.get_level_values("group") == label].droplevel("group")
+    return label, table[table.index.get_level_values("group").isin([label])].droplevel("group")
 
 
 def calibration(result: Comparison, group: Any = None, *, ax: Axes | None = None) -> Axes:

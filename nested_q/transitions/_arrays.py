@@ -11,7 +11,7 @@ import pandas as pd
 from .._tables.frames import aligned, as_pandas, has_index, positions
 from ..errors import DataError, DataWarning
 
-_ROLES = {"rewards": "reward", "terminals": "terminal", "groups": "group", "subjects": "subject"}
+_ROLES = {"rewards": "reward", "terminals": "terminal", "subjects": "subject"}
 
 
 def table(arrays: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -35,10 +35,11 @@ def table(arrays: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
             "states and next_states share some column names, but in other places. Give them the same names."
         )
     later.columns = [f"next_states[{name}]" for name in now.columns]
-    decisions, steps = _action_frame(given.pop("actions"), len(now)), np.arange(len(now))
+    decisions, steps = _label_frame(given.pop("actions"), "actions", len(now)), np.arange(len(now))
+    groups = _group_frame(given.pop("groups"), len(now)) if "groups" in given else pd.DataFrame()
     vectors = {"episodes": steps, **given, "(step)": steps}
     columns = [_vector(values, name, len(now)) for name, values in vectors.items()]
-    frame = pd.concat([now, later, decisions, *columns], axis=1)
+    frame = pd.concat([now, later, decisions, *columns, *(own for _, own in groups.items())], axis=1)
     roles = {role: name for name, role in _ROLES.items() if name in given}
     return frame.set_axis(positions(len(now)) if index is None else index), roles | {
         "episode": "episodes",
@@ -46,6 +47,7 @@ def table(arrays: dict[str, Any]) -> tuple[pd.DataFrame, dict[str, Any]]:
         "state": list(now.columns),
         "next_state": list(later.columns),
         "action": list(decisions.columns),
+        "group": list(groups.columns) or None,
     }
 
 
@@ -78,16 +80,24 @@ def _state_frame(states: Any, name: str) -> pd.DataFrame:
     return pd.DataFrame(array).infer_objects().add_prefix("x")
 
 
-def _action_frame(actions: Any, length: int) -> pd.DataFrame:
-    if isinstance(actions, pd.DataFrame):
-        columns = dict(actions.items())
+def _label_frame(given: Any, name: str, length: int) -> pd.DataFrame:
+    if isinstance(given, pd.DataFrame):
+        columns = dict(given.items())
     else:
-        array = _array(actions)
+        array = _array(given)
         if array.ndim == 1 and len(array) and isinstance(array[0], tuple):
             array = _array(array.tolist())
-        columns = dict(enumerate(array.T)) if array.ndim == 2 else {0: actions}
-    names = ["actions"] if len(columns) == 1 else [f"actions[{name}]" for name in columns]
+        columns = dict(enumerate(array.T)) if array.ndim == 2 else {0: given}
+    names = [name] if len(columns) == 1 else [f"{name}[{column}]" for column in columns]
     return pd.concat(map(_vector, columns.values(), names, [length] * len(names)), axis=1)
+
+
+def _group_frame(given: Any, length: int) -> pd.DataFrame:
+    """Several columns of a frame keep their names, by which `background` and predictions refer to them."""
+    frame = _label_frame(given, "groups", length)
+    return (
+        frame.set_axis(given.columns, axis=1) if frame.shape[1] > 1 and hasattr(given, "columns") else frame
+    )
 
 
 def _vector(values: Any, name: str, length: int) -> pd.Series:

@@ -14,7 +14,8 @@ from pandas.api.types import is_list_like
 
 from .._tables.actions import ActionColumn, learn_actions
 from .._tables.columns import complete, flags, listed, numbers, pick, pick_each, plain, refuse
-from .._tables.labels import find, identities, labels
+from .._tables.groups import Grouping, learn_groups
+from .._tables.labels import identities
 from .._tables.schema import Schema
 from .._tables.spelling import blanked, without_markers
 from .._tables.state import StateColumn
@@ -22,8 +23,6 @@ from .._tables.times import check_steps, times
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError, DataWarning
 from ._suspects import warn_of_far_values, warn_of_groups_apart
-
-MAX_GROUPS = 200
 
 
 def as_list(given: Any) -> list[Any]:
@@ -39,7 +38,7 @@ class Roles:
     state: list[Hashable]
     action: Any
     reward: Hashable
-    group: Hashable | None
+    group: Any
     background: Any
     terminal: Hashable | None
     next_state: list[Hashable] | None
@@ -59,9 +58,12 @@ class Roles:
     def cells(self, frame: pd.DataFrame, name: Hashable) -> pd.Series:
         return without_markers(blanked(pick(frame, name), self.missing_in(name)))
 
+    def group_names(self, frame: pd.DataFrame) -> list[Hashable]:
+        return [] if self.group is None else [one.name for one in pick_each(frame, self.group, "group")]
+
     def check(self, frame: pd.DataFrame) -> None:
         if not self.state:
-            raise DataError("The state has no columns. Name at least one.")
+            raise DataError("The state has no columns. Name at least one, which may be a constant.")
         for name in (*self.state, self.reward):
             pick(frame, name)
         if repeated := [name for name, count in Counter(self.state).items() if count > 1]:
@@ -81,7 +83,7 @@ class Roles:
             if strangers := [name for name in getattr(self, option) if name not in self.state]:
                 raise DataError(f"Column {strangers[0]!r} is listed under {option} but is not in the state.")
         for name in self.missing if isinstance(self.missing, Mapping) else ():
-            if name not in (*self.state, *outcomes, self.reward, self.group):
+            if name not in (*self.state, *outcomes, self.reward, *self.group_names(frame)):
                 raise DataError(
                     f"missing names {name!r}, which is not a state, action, reward or group column."
                 )
@@ -102,10 +104,10 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     continues = np.r_[episodes[1:] == episodes[:-1], False]
     check_steps(frame[roles.time], when, continues, key_names, links_rows=roles.next_state is None)
 
-    group_labels = _group_labels(frame, roles)
-    groups = Schema((), (), group_labels, roles.group).group_codes(None, frame)
+    grouping, groups = _groups(frame, roles)
     subjects = episodes if roles.subject is None else identities(pick(frame, roles.subject))
-    for name, ids in ((roles.group, groups), (roles.subject, subjects)):
+    levels = ((c.name, own[groups]) for c, own in zip(grouping.columns, grouping.levels.T, strict=True))
+    for name, ids in (*levels, (roles.subject, subjects)):
         if name is not None:
             changes = np.r_[False, continues[:-1] & (np.diff(ids) != 0)]
             remedy = f"Correct it, or give each stretch its own id in {key_names}."
@@ -125,10 +127,8 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     )
     decisions = [roles.cells(frame, one.name)[kept] for one in pick_each(frame, roles.action, "action")]
     action_labels, actions = learn_actions(decisions)
-    columns = _state_columns(frame, roles, terminals, groups, group_labels)
-    schema = Schema(
-        columns, action_labels, group_labels, roles.group, tuple(map(ActionColumn.learn, decisions))
-    )
+    columns = _state_columns(frame, roles, terminals, groups, grouping.labels)
+    schema = Schema(columns, action_labels, grouping, tuple(map(ActionColumn.learn, decisions)))
     states = schema.parse(frame, groups)
     imputed = np.sum([column.cells(frame[column.name]).isna() for column in columns], axis=0)
     next_states = np.full_like(states, np.nan)
@@ -172,21 +172,14 @@ def _episodes(keys: list[pd.Series]) -> Codes:
     return np.unique(np.c_[first, *others], axis=0, return_inverse=True)[1].ravel() if others else first
 
 
-def _group_labels(frame: pd.DataFrame, roles: Roles) -> tuple[Any, ...]:
-    group, background = roles.group, roles.background
-    if group is None and background is None:
-        return ("all",)
-    if group is None:
-        raise DataError(f"The background is {background!r}, but no groups are given. Name the group column.")
-    found = labels(complete(roles.cells(frame, group)), MAX_GROUPS, "Merge the small groups.")
-    if background is None and len(found) == 1:
-        return found
-    if (first := find(plain(background), found)) is None:
+def _groups(frame: pd.DataFrame, roles: Roles) -> tuple[Grouping, Codes]:
+    if names := roles.group_names(frame):
+        return learn_groups([roles.cells(frame, name) for name in names], roles.background)
+    if roles.background is not None:
         raise DataError(
-            f"No row of column {group!r} has the background label {background!r}. "
-            f"Set background to one of {listed(found)}."
+            f"The background is {roles.background!r}, but no groups are given. Name the group column."
         )
-    return tuple(sorted(found, key=lambda label: label != found[first]))
+    return Grouping(), np.zeros(len(frame), dtype=np.int64)
 
 
 def _rewards(column: pd.Series, is_truncated: Flags) -> tuple[Array, Flags | slice]:

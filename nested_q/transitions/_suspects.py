@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from itertools import product
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from .._tables.columns import listed
 from .._tables.schema import Schema
-from .._utils.arrays import Array, Codes
+from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataWarning
 
 # All set by hand, so that skewed labs and terminal bonuses stay quiet.
@@ -76,25 +76,34 @@ def warn_of_far_values(name: Hashable, values: Array, index: pd.Index, codes_onl
 def warn_of_groups_apart(schema: Schema, states: Array, groups: Codes, episodes: Codes) -> None:
     """A group borrows from the background at the same value, which then may mean something else."""
 
-    def usual_range(group: int) -> Array | None:
-        rows = np.flatnonzero(groups == group)
+    def usual_range(is_member: Flags) -> Array | None:
+        rows = np.flatnonzero(is_member[groups])
         if np.count_nonzero(np.diff(episodes[rows], prepend=-1)) < _FEWEST_EPISODES:
             return None
         return np.quantile(states[_sample(rows)], [_TAIL, 1 - _TAIL], axis=0)
 
-    if len(schema.groups) == 1 or (background := usual_range(0)) is None:
-        return
+    def pairs() -> Iterator[tuple[Any, Array, Any, Array]]:
+        """Each level and its background, with their usual ranges."""
+        grouping = schema.grouping
+        for place, (column, levels) in enumerate(zip(grouping.columns, grouping.levels.T, strict=True)):
+            if (
+                column.has_background
+                and levels.any()
+                and (background := usual_range(levels == 0)) is not None
+            ):
+                for level in range(1, len(column.levels)):
+                    if (own := usual_range(levels == level)) is not None:
+                        yield grouping.describe(place, level), own, grouping.describe(place, 0), background
+
     apart: dict[Hashable, str] = {}
-    for group, label in enumerate(schema.groups[1:], 1):
-        if (own := usual_range(group)) is None:
-            continue
+    for label, own, background_label, background in pairs():
         for column, (low, high), (bottom, top) in zip(schema.columns, own.T, background.T, strict=True):
             is_unscaled = column.levels is None and not column.scaled_within_groups
             if is_unscaled and (bottom < top <= low < high or low < high <= bottom < top):
                 apart.setdefault(
                     column.name,
                     f"{column.name!r} is mostly {low:.3g} to {high:.3g} in group {label!r}, "
-                    f"and {bottom:.3g} to {top:.3g} in {schema.groups[0]!r}",
+                    f"and {bottom:.3g} to {top:.3g} in {background_label!r}",
                 )
     if apart:
         warnings.warn(

@@ -58,7 +58,7 @@ class Transitions:
         state: Sequence[Hashable] | str,
         action: Hashable | Sequence[Hashable],
         reward: Hashable,
-        group: Hashable | None = None,
+        group: Hashable | Sequence[Hashable] | None = None,
         background: Any = None,
         terminal: Hashable | None = None,
         next_state: Sequence[Hashable] | str | None = None,
@@ -76,7 +76,10 @@ class Transitions:
             state: What was known before the action. Words and booleans are categories.
             action: The decision. With several columns it is their combination, labelled by a tuple.
             reward: What followed it. Only the last row of a truncated episode may go without.
-            group, background: The group column, and the label of the group that the others borrow from.
+            group: The group column. With several, each level of each has a term of its own, and a group
+                is their combination, labelled by a tuple.
+            background: The level that the others borrow from. Without one, the levels are exchangeable.
+                For several columns: a mapping by column, a list, or a level of the first that has it.
             terminal: True where no value follows. An episode that ends otherwise is truncated.
             next_state: One column per state column. By default, the episode's next row.
             subject: The person behind several episodes, who is then kept whole in splits.
@@ -128,8 +131,8 @@ class Transitions:
         """Take one transition per row; a row need not start where the one before it ended.
 
         State columns are named x0, x1, ... unless `states` is a frame. Without `episodes`, every
-        row is its own episode. `actions` may have several columns, as an array or a frame. pandas
-        objects are matched by their index. The other arguments are those of `from_frame`.
+        row is its own episode. `actions` and `groups` may have several columns, as an array or a frame.
+        pandas objects are matched by their index. The other arguments are those of `from_frame`.
         """
         frame, roles = _arrays.table(
             {
@@ -179,7 +182,7 @@ class Transitions:
 
     @property
     def group_labels(self) -> tuple[Any, ...]:
-        """The background first, then the others in sorted order."""
+        """Any background first, then the others in sorted order; tuples if there are several columns."""
         return self.schema.groups
 
     @property
@@ -196,7 +199,9 @@ class Transitions:
         """Usable rows by group and action."""
         counts = np.zeros((len(self.group_labels), len(self.action_labels)), dtype=np.int64)
         np.add.at(counts, (self.groups, self.actions), self.usable)
-        return pd.DataFrame(counts, index=list(self.group_labels), columns=list(self.action_labels))
+        groups = self.schema.grouping.index()
+        groups = groups.set_names([None] * groups.nlevels)
+        return pd.DataFrame(counts, index=groups, columns=list(self.action_labels))
 
     def summary(self) -> pd.DataFrame:
         """Per group: episodes, how they ended, rows used and left out, and values imputed."""
@@ -212,7 +217,7 @@ class Transitions:
         totals = {
             name: np.bincount(self.groups, rows, len(self.group_labels)) for name, rows in counted.items()
         }
-        return pd.DataFrame(totals, index=pd.Index(self.group_labels, name="group")).astype(int)
+        return pd.DataFrame(totals, index=self.schema.grouping.index()).astype(int)
 
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Transitions, Transitions]:
         """A training and a test part. Subjects stay whole, and each part has some of every group."""

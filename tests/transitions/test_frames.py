@@ -89,6 +89,6 @@ def test_a_list_is_a_compound_episode_and_is_refused_elsewhere():
     assert_array_equal(
         data.next_states[data.positions.argsort()], trial().next_states[trial().positions.argsort()]
     )
-    for role in ("time", "reward", "group", "terminal", "subject"):
+    for role in ("time", "reward", "terminal", "subject"):
         with pytest.raises(nq.DataError, match="combine the columns"):
             trial(**{role: ["left", "week"]})

@@ -103,7 +103,6 @@ def test_bad_values_name_column_and_row(small, column, row, value, cause):
         ({"state": ["levle"]}, "no column 'levle'. Did you mean 'level'"),
         ({"reward": "gain"}, "no column 'gain'"),
         ({"background": "healthy"}, "'kidney'.*'healthy'.*'renal', 'typical'"),
-        ({"background": None}, "Set background"),
         ({"group": None}, "no groups are given"),
         ({"state": []}, "no columns"),
         ({"state": ["level", "level"]}, "twice"),
