@@ -201,6 +201,7 @@ def learn_dynamics(
     errors = {
         group: _held_out_error(model, rows[held_out & (rows.groups == group)])
         for group, model in sorted(last_to_fit.items())
+        if held_out[rows.groups == group].any()
     }
     table = pd.concat(errors, names=["group", "quantity"]).reset_index()
     labels = [setup.data.group_labels[group] for group in table["group"]]

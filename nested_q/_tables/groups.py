@@ -14,7 +14,7 @@ from pandas.api.types import is_list_like
 from .._utils.arrays import Codes
 from ..errors import DataError
 from .columns import complete, listed, pick, plain, refuse
-from .frames import as_pandas
+from .frames import as_pandas, has_index, positions
 from .labels import codes, find, is_one_label, label_array, labels, one_each, sort_key
 
 MAX_GROUPS = 200
@@ -49,7 +49,9 @@ class GroupColumn:
             return None
         if (position := find(plain(given), self.levels)) is not None:
             return self.levels[position]
-        if may_be_new and not pd.isna(given):
+        if pd.isna(given):
+            raise DataError(f"The level of {self.name!r} is missing. Use one of {listed(self.levels)}.")
+        if may_be_new:
             return plain(given)
         raise DataError(f"There is no group {given!r}. Use one of {listed(self.levels)}. {_IF_NEW}")
 
@@ -128,6 +130,13 @@ class Grouping:
 
     def read(self, group: Any, frame: pd.DataFrame, may_be_new: bool = False) -> tuple[Grouping, Codes]:
         """`including` one label, one label per row, or (for None) those in the frame's own group columns."""
+        if isinstance(group, Mapping):
+            if set(group) != set(self.names):
+                raise DataError(
+                    f"group names {listed(group)}, but the group columns are {listed(self.names)}."
+                )
+            is_one = not any(map(is_list_like, group.values()))
+            group = self.label([group[name] for name in self.names]) if is_one else _frame(group)
         if group is None and self.names and all(name in frame.columns for name in self.names):
             cells = [pick(frame, name) for name in self.names]
         elif group is None and len(self.labels) > 1:
@@ -174,6 +183,12 @@ class Grouping:
             pd.Series([label[position] for label in each], index, dtype=object, name=name)
             for position, name in enumerate(self.names)
         ]
+
+
+def _frame(columns: Mapping[Any, Any]) -> pd.DataFrame:
+    """Matched by position, unless a column brings an index."""
+    frame = pd.DataFrame(columns)
+    return frame if any(map(has_index, columns.values())) else frame.set_axis(positions(len(frame)))
 
 
 def _combinations(levels: Sequence[Sequence[Any]], coded: Sequence[Codes]) -> tuple[list[Any], Codes]:

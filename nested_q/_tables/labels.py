@@ -161,7 +161,8 @@ def stacked(tables: Sequence[pd.DataFrame], keys: Iterable[Any], names: list[str
     """One below the other, each under its label. pandas would spread a tuple over several levels."""
     table = pd.concat(tables, keys=range(len(tables)), names=names)
     index = cast("pd.MultiIndex", table.index)
-    return table.set_axis(index.set_levels(pd.Index(list(keys), tupleize_cols=False), level=0))
+    levels = [pd.Index(list(keys), tupleize_cols=False), *index.levels[1:]]
+    return table.set_axis(pd.MultiIndex(levels, index.codes, names=index.names))
 
 
 def one_each(given: Any, index: pd.Index, name: Hashable, known: Sequence[Any] = ()) -> pd.Series:

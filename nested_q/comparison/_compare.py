@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
+from .._tables.columns import listed
 from .._tables.labels import stacked
 from .._utils.estimands import estimand
 from .._utils.html import captioned, rounded
@@ -93,7 +95,7 @@ def compare(
 
     Args:
         models: By name. They must share `gamma` and `forbid`, or they would estimate different things.
-        folds: Episodes (subjects, if given) stay whole, and every fold has some of every group.
+        folds: Episodes (subjects, if given) stay whole, and each group is spread over the folds.
         level: Of the intervals whose width and coverage are reported.
         seed: Of the folds. Each model keeps its own.
         policy_value: Also value each fold's policy by FQE on its held-out episodes, with this function
@@ -111,6 +113,7 @@ def compare(
     parts = [(train, take(test, test.usable)) for train, test in whole]
     if not all(len(test) for _, test in parts):
         raise DataError("One fold has no row that is terminal or has a next state. Use fewer folds.")
+    scored = _scored_groups(data, parts)
     outcomes = _run(models, whole, (level, valuation), n_jobs, progress)
     notes = _notes(outcomes)
     finished = {name: own for name, own in outcomes.items() if not any(o.failure for o in own)}
@@ -122,14 +125,14 @@ def compare(
 
     gamma, failed = models[next(iter(finished))].gamma, [name for name in models if name not in finished]
     tables, agreements, calibrations = zip(
-        *(score(finished, parts, group, gamma, level) for group in range(len(data.group_labels))), strict=True
+        *(score(finished, parts, group, gamma, level) for group in scored), strict=True
     )
 
     def by_group(frames: Sequence[pd.DataFrame]) -> pd.DataFrame:
-        return stacked(frames, data.group_labels, ["group", "model"])
+        return stacked(frames, [data.group_labels[group] for group in scored], ["group", "model"])
 
     table = by_group([lines.reindex([*lines.index, *failed]) for lines in tables]).reset_index()
-    values = policy_values(finished, data, valuation, gamma, level)
+    values = policy_values(finished, data, scored, valuation, gamma, level)
     if valuation is not None:
         table.insert(
             2, "value", values["value"].reindex(pd.MultiIndex.from_frame(table[["group", "model"]])).array
@@ -154,6 +157,18 @@ def _check_models(models: Mapping[str, NFQI]) -> None:
                 f"Models {first_name!r} and {name!r} differ in {setting}, so they estimate different things. "
                 "Compare models that share it."
             )
+
+
+def _scored_groups(data: Transitions, parts: Sequence[Fold]) -> list[int]:
+    scored = np.unique(np.concatenate([test.groups for _, test in parts])).tolist()
+    if others := [label for group, label in enumerate(data.group_labels) if group not in scored]:
+        warnings.warn(
+            f"Group {listed(others)} has too few episodes or subjects to hold one out, so it is fitted "
+            "but not scored. To score it, merge it with another.",
+            FitWarning,
+            stacklevel=3,
+        )
+    return scored
 
 
 def _valuation(policy_value: bool | Approximator, horizon: int | None, data: Transitions) -> Valuation | None:

@@ -87,9 +87,17 @@ def score(
     )
 
 
+def _mean_over_folds(outcomes: Sequence[Outcome], group: int) -> Array:
+    """(draw,) over the folds that hold out some of the group; NaN if any fold could not be valued."""
+    valued = [outcome.values[:, group] for outcome in outcomes if outcome.values is not None]
+    present = [values for values in valued if not np.isnan(values).all()]
+    return np.mean(present, axis=0) if present and len(valued) == len(outcomes) else np.full(1, np.nan)
+
+
 def policy_values(
     outcomes: Mapping[str, Sequence[Outcome]],
     data: Transitions,
+    groups: Sequence[int],
     valuation: Valuation | None,
     gamma: float,
     level: float,
@@ -98,10 +106,10 @@ def policy_values(
     lines, columns = [], ["group", "model", "value", "lower", "upper", "logged", "horizon"]
     if valuation is None:
         return pd.DataFrame(columns=columns).set_index(columns[:2])
-    for group, label in enumerate(data.group_labels):
+    for group in groups:
+        label = data.group_labels[group]
         logged = logged_return(take(data, data.groups == group), valuation.horizon, gamma)
         for name, by_fold in outcomes.items():
-            folds = [np.full(1, np.nan) if o.values is None else o.values[:, group] for o in by_fold]
-            draws = Draws(np.mean(np.broadcast_arrays(*folds), axis=0), pd.RangeIndex(1), "")
+            draws = Draws(_mean_over_folds(by_fold, group), pd.RangeIndex(1), "")
             lines.append((label, name, draws.mean, *draws.interval(level), logged, valuation.horizon))
     return pd.DataFrame(lines, columns=columns).set_index(columns[:2])

@@ -214,7 +214,7 @@ class NFQI(BaseEstimator):
         Args:
             states: A frame, matched by column name, or an array in the state's column order.
             group: One label or one per row. None reads the frame's group columns. With several columns
-                a label is a tuple, in which None stands for a typical level of an exchangeable one.
+                a label is a tuple or a mapping, in which None is a typical level of an exchangeable one.
             new_groups: Draw the terms of a level that was never logged from the fitted prior.
         """
         fit, parsed = fitted(self).locate(states, group, new_groups)

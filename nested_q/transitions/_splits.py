@@ -1,4 +1,4 @@
-"""Held-out rows, as masks. Subjects stay whole, and every part has some of every group.
+"""Held-out rows, as masks. Subjects stay whole, and every training part has some of every group.
 
 A seed must give the same parts in every release, or a saved model would be tested on its training rows.
 scikit-learn's StratifiedGroupKFold promises neither that nor a subject of each group in each fold.
@@ -26,6 +26,8 @@ class Splitter(NamedTuple):
     groups: Codes
     subjects: Codes
     group_labels: Sequence[Any]
+    allows_small_groups: bool = False
+    """Then a test part may lack a group, and a group's only subject is never held out."""
 
     def _shuffled_subjects(self, at_least: int, seed: int) -> list[Codes]:
         """By group. A subject with episodes in several groups counts towards the smallest."""
@@ -34,13 +36,19 @@ class Splitter(NamedTuple):
         placed = np.empty(0, np.int64)
         for group in groups[np.argsort(sizes, kind="stable")]:
             subjects = np.unique(self.subjects[self.groups == group])
-            if len(subjects) < at_least:
+            if len(subjects) < at_least and not self.allows_small_groups:
                 raise DataError(
                     f"Group {self.group_labels[group]!r} has {len(subjects)} independent episodes or "
                     f"subjects, too few to split {at_least} ways. Use fewer parts, or merge it with another."
                 )
-            shuffled.append(rng.permutation(np.setdiff1d(subjects, placed)))
+            if len(subjects) > 1:
+                shuffled.append(rng.permutation(np.setdiff1d(subjects, placed)))
             placed = np.union1d(placed, subjects)
+        if self.allows_small_groups and sum(map(len, shuffled)) < at_least:
+            raise DataError(
+                f"Too few episodes or subjects share their group with another to split {at_least} ways. "
+                "Use fewer parts, or larger groups."
+            )
         return shuffled
 
     def held_out(self, test_size: float, seed: int) -> Flags:

@@ -220,7 +220,10 @@ class Transitions:
         return pd.DataFrame(totals, index=self.schema.grouping.index()).astype(int)
 
     def split(self, test_size: float = 0.25, *, seed: int = 0) -> tuple[Transitions, Transitions]:
-        """A training and a test part. Subjects stay whole, and each part has some of every group."""
+        """A training and a test part. Subjects stay whole, and each part has some of every group.
+
+        Among exchangeable levels or combinations, a group with one subject is all in the training part.
+        """
         held = splitter(self).held_out(test_size, seed)
         return take(self, ~held), take(self, held)
 
@@ -234,4 +237,6 @@ def take(data: Transitions, rows: NDArray[Any] | slice) -> Transitions:
 
 
 def splitter(data: Transitions) -> Splitter:
-    return Splitter(data.groups, data.subjects, data.group_labels)
+    """Exchangeable levels and combinations are often small, and are not asked to fill every part."""
+    first, *others = data.schema.grouping.columns
+    return Splitter(data.groups, data.subjects, data.group_labels, bool(others) or not first.has_background)

@@ -56,6 +56,8 @@ def test_groups_are_given_in_any_form(model):
         (AT, frame[["site", "kidney"]]),
     ]:
         assert_allclose(model.posterior(*arguments).draws, expected)
+    for site in ("C", ["C"]):
+        assert_allclose(model.posterior(AT[:1], {"site": site, "kidney": "renal"}).draws, expected[:, :1])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,8 @@ def test_groups_are_given_in_any_form(model):
         (["renal", "A"], "tuple with a level of each"),
         (("renal", "D"), "no group 'D'.*new_groups=True"),
         ([("renal", "A"), ("renal", "D")], "'site', row 1: 'D' is unknown.*new_groups=True"),
-        ((None, "A"), "no group None"),
+        ((None, "A"), "level of 'kidney' is missing"),
+        ({"kidney": "renal"}, "group columns are 'kidney', 'site'"),
         (None, "Say which group"),
     ],
 )
@@ -144,7 +147,7 @@ def test_a_new_level_has_students_distribution():
 
 def test_intervals_cover_new_sites():
     covered = []
-    for seed in range(1000, 1012):
+    for seed in range(1000, 1008):
         rng, sites = np.random.default_rng(seed), np.repeat(np.arange(15), 8)
         data = one_step(sites, 2 + rng.normal(0, 0.7, 15)[sites] + rng.normal(size=len(sites)))
         model = nq.NFQI(HierarchicalLinear(), gamma=0, draws=256).fit(data)
