@@ -15,6 +15,7 @@ from pyro import poutine
 from torch import Tensor
 
 from ._given_network import GivenNetwork
+from ._pyro import HANDLERS
 from ._resampling import device_generator
 from .base import Design
 
@@ -154,7 +155,7 @@ class Trainer:
         model = poutine.trace(poutine.condition(self._model, data=given))
         optimizer = torch.optim.Adam(fitted, betas=(0.9, 0.99), fused=True)
         targets, (batches, *layout) = targets.float(), self._batches(steps, batch_size)
-        with torch.enable_grad():
+        with HANDLERS, torch.enable_grad():
             for step, rows in enumerate(batches):
                 optimizer.param_groups[0]["lr"] = learning_rate * min(
                     (step + 1) / 10, 1, 2 - 2 * step / steps

@@ -11,19 +11,19 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-_HANDLERS = threading.RLock()
+HANDLERS = threading.RLock()
 """Pyro has one stack of handlers, so threads take turns."""
 
 
 def trace(model: Callable[[], object], values: Mapping[str, Tensor]) -> poutine.Trace:
     """One run of the model, with these sites' values given."""
-    with _HANDLERS:
+    with HANDLERS:
         return poutine.trace(poutine.condition(model, dict(values))).get_trace()
 
 
 @contextmanager
 def seeded(rng: np.random.Generator) -> Iterator[None]:
     """Pyro samples from torch's global generator on the CPU, which this seeds and then puts back."""
-    with _HANDLERS, torch.random.fork_rng(devices=[]):
+    with HANDLERS, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(rng.integers(2**62)))
         yield

@@ -16,14 +16,16 @@ from ._blocks import distinct_rows, in_spans, per_draw
 from ._checks import require_counts
 from ._gaussian import inference
 from ._gaussian.cholesky import Scales
+from ._gaussian.description import describe_priors
 from ._gaussian.layout import Shape
 from ._gaussian.likelihood import MarginalLikelihood
-from ._gaussian.priors import ScalePrior
+from ._gaussian.priors import Priors
 from ._gaussian.regression import Regression, evaluate, regression_memory, with_intercept
-from ._gaussian.sampler import RandomizeThenOptimize
+from ._gaussian.sampler import RandomizeThenOptimize, prior_coefficients
+from ._gaussian.tuning import ScaleTuner, affordable_samples, standardized
 from ._given_kernel import GivenKernel
 from ._kernels import SMOOTHNESS, WIDTH, Kernel, NamedKernel, pivots
-from ._resampling import device_generator, location_and_scale
+from ._resampling import device_generator
 from .base import Approximator, Design, Size
 
 _SEARCH_ROWS = 2048
@@ -49,6 +51,8 @@ class GaussianProcess(Approximator):
             variance at the logged states, so a `ScaleKernel` matters only as a weight within a sum.
         inducing_points: The most states that the posterior is built on. With no more distinct
             states than this the process is exact; beyond, a pivoted Cholesky picks them.
+        priors: Pyro distributions for any of "group_scale", "shared_scale" and "noise", in the reward's
+            units, and for "noise_ratio".
         robust: Take the noise from the residuals, instead of assuming that it is Gaussian.
 
     References:
@@ -58,6 +62,7 @@ class GaussianProcess(Approximator):
 
     method = "Gaussian process posterior"
     takes_float32 = True
+    takes_factors = True
     memory_settings = ("inducing_points",)
 
     def __init__(
@@ -65,10 +70,12 @@ class GaussianProcess(Approximator):
         kernel: str | gpytorch.kernels.Kernel = "matern52",
         *,
         inducing_points: int = 128,
+        priors: Priors | None = None,
         robust: bool = True,
     ) -> None:
         self.kernel = kernel
         self.inducing_points = inducing_points
+        self.priors = priors
         self.robust = robust
 
     @property
@@ -98,6 +105,11 @@ class GaussianProcess(Approximator):
         nystrom_residual = size.rows * size.draws * size.actions * size.itemsize
         return nystrom_residual + regression_memory(size, 1 + min(self.inducing_points, size.rows), effort=1)
 
+    def describe(self) -> dict[str, dict[str, str]]:
+        kernel = self.kernel if isinstance(self.kernel, str) else type(self.kernel).__name__
+        terms = f"1 + gp(state, {kernel})"
+        return {"Terms": {"shared, by action, by group": terms}, "Priors": describe_priors(self.priors)}
+
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         is_named = isinstance(self.kernel, str) and self.kernel in SMOOTHNESS
         if not (is_named or isinstance(self.kernel, gpytorch.kernels.Kernel)):
@@ -107,7 +119,7 @@ class GaussianProcess(Approximator):
             )
         require_counts(inducing_points=self.inducing_points)
         self.resume(design, rng)
-        self._mode = ScalePrior(design).start()
+        self._tuner = ScaleTuner(self.priors)
         start = NamedKernel.start if is_named else GivenKernel.start
         self._kernel: Kernel = start(self.kernel, self._candidates, rng)
         self._state: dict[str, Tensor] = {}
@@ -147,14 +159,14 @@ class GaussianProcess(Approximator):
         missed = design.weights * (self._kernel.variance(design.inputs) - explained)
         shares = np.bincount(basis.whole_parts, np.square(basis.whole).mean(0), basis.n_parts)
         variance = scales.prior[0][:, 1::2].square() @ design.tensor(shares)
-        variance = torch.cat([variance[:1], variance[0] + variance[1:]])
-        by_group = torch.stack([missed[design.group_rows(g)].sum() for g in range(design.n_components)])
+        variance = design.tensor(design.membership) @ variance
+        by_group = torch.stack([own.sum() for own in missed.split(design.counts.sum(1).tolist())])
         return 0.5 * (by_group * variance / scales.noise[0] ** 2).sum()
 
     def _log_bound(self, scales: Scales, targets: Tensor) -> Tensor:
         """Titsias's bound on the marginal likelihood of the search's rows."""
         design = self._search
-        shape = Shape.cheapest(design.n_components, design.action_basis)
+        shape = Shape.of(design)
         size = max(
             _SEARCH_POINTS, shape.affordable_width(len(design.inputs), self.inducing_points, _SEARCH_EFFORT)
         )
@@ -163,59 +175,61 @@ class GaussianProcess(Approximator):
         regression = Regression(design, features, _SEARCH_EFFORT, is_sorted=True)
         return MarginalLikelihood(regression, targets)(scales) - self._missed_penalty(regression, scales)
 
-    def _record_evidence(self, likelihood: MarginalLikelihood, scales: Scales, unit: Tensor) -> None:
+    def _record_evidence(self, likelihood: MarginalLikelihood, scales: Scales, unit: float) -> None:
         """From the likelihood and scales of the targets divided by `unit`."""
         bound = likelihood(scales)[0] - self._missed_penalty(likelihood.regression, scales)
-        constants = 0.5 * (self._design.weights.clamp_min(1e-12) / (2 * math.pi)).log() - unit.log()
+        constants = 0.5 * (self._design.weights.clamp_min(1e-12) / (2 * math.pi)).log() - math.log(unit)
         self._state["log_marginal_likelihood"] = bound + constants.sum()
         self._state["modal_prior"], self._state["modal_noise"] = (
             scales.prior[0] * unit,
             scales.noise[0] * unit,
         )
 
-    def tune(self, targets: Tensor, final: bool) -> None:
-        design, prior, kernel = self._design, ScalePrior(self._design), self._kernel
-        centre, unit = location_and_scale(design, targets)
-        standard = (targets - centre) / unit
-        is_thorough = final and not kernel.starts_near_mode
-        self._mode, has_kernel = inference.find_mode(
-            ScalePrior(self._search),
-            lambda scales: kernel.with_log_prior(
-                lambda: self._log_bound(scales, standard[self._search_rows])
-            ),
-            self._mode,
-            final=is_thorough,
-            also=[kernel.searched],
+    def _regression(self) -> Regression:
+        features = in_spans(
+            lambda inputs: self._features(inputs, self._state["inducing"], self._root),
+            self._design.inputs,
+            WIDTH,
+            self._design.precision,
         )
+        return Regression(self._design, features, effort=1)
+
+    def tune(self, targets: Tensor, final: bool) -> None:
+        design, tuner, kernel = self._design, self._tuner, self._kernel
+        standard, unit = standardized(design, targets)
+        is_thorough = final and not kernel.starts_near_mode
+
+        def bound(scales: Scales) -> Tensor:
+            return kernel.with_log_prior(lambda: self._log_bound(scales, standard[self._search_rows]))
+
+        has_kernel = tuner.search(self._search, unit, bound, is_thorough, also=[kernel.searched])
         self._kernel_is_unsettled = is_thorough and not has_kernel
         kernel.settle()
         self._choose_inducing_points()
         self._solver: RandomizeThenOptimize | None = None  # Frees the old features before new ones are made.
-        features = in_spans(
-            lambda inputs: self._features(inputs, self._state["inducing"], self._root),
-            design.inputs,
-            WIDTH,
-            design.precision,
-        )
-        regression = Regression(design, features, effort=1)
-        likelihood, mode = MarginalLikelihood(regression, standard), self._mode
+        regression = self._regression()
+        likelihood = MarginalLikelihood(regression, standard)
+        tuner.pool(likelihood)
         if final:
-            mode, self._has_mode = inference.find_mode(prior, likelihood, mode, final)
-        self._record_evidence(likelihood, prior.scales(mode[None]), unit)
-        samples = inference.affordable_samples(regression, inference.SAMPLES if final else 1)
-        scales = prior.scales(inference.sample_scales(prior, likelihood, mode, samples, self._rng), unit)
+            self._has_mode = tuner.search(design, unit, likelihood, final)
+        prior = tuner.prior(design, unit)
+        self._record_evidence(likelihood, prior.scales(tuner.mode[None]), unit)
+        points = tuner.sample(likelihood, unit, affordable_samples(regression) if final else 1, self._rng)
+        self._state["prior"], self._state["noise"] = scales = prior.scales(points, unit)
         self._draw_fourier_weights(scales)
-        self._state["prior"], self._state["noise"] = scales
-        nystrom_residual = features.new_zeros(design.n_draws, len(features))
-        for group, action, rows, own in regression.cells:
-            residual_features = kernel.remainder(design.inputs[rows], own[:, 1:])
-            weights = self._state["fourier_weights"][:, :, action]
-            nystrom_residual[:, rows] = (weights[0] + weights[group] * (group > 0)).to(
-                residual_features
-            ) @ residual_features.T
+        nystrom_residual = regression.features.new_zeros(design.n_draws, len(design.inputs))
+        for cell in regression.cells:
+            remainder = kernel.remainder(design.inputs[cell.rows], cell.features[:, 1:])
+            weights = regression.total_at(self._state["fourier_weights"], cell)
+            nystrom_residual[:, cell.rows] = weights.to(remainder) @ remainder.T
         self._solver = RandomizeThenOptimize(
-            regression, scales, targets, self._rng, self.robust, nystrom_residual
+            regression, scales, targets, self._rng, self.robust, nystrom_residual, tuner.pooling
         )
+
+    def draw_prior(self, targets: Tensor) -> None:
+        scales = self._tuner.prior_scales(self._design, targets, self._rng)
+        self._state["coefficients"] = prior_coefficients(self._regression(), scales, targets, self._rng)
+        self._draw_fourier_weights(scales)
 
     def _draw_fourier_weights(self, scales: Scales) -> None:
         """(component, draw, action, feature), from the prior."""

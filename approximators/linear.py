@@ -219,7 +219,7 @@ class HierarchicalLinear(Approximator):
         def with_origin(scales: Scales) -> Tensor:
             return self._about_origin(centred)(scales) - sum(own.square().sum() for own in self._origin) / 2
 
-        tuner.search(design, unit, with_origin, final, also=self._origin)
+        self._has_mode = tuner.search(design, unit, with_origin, final, also=self._origin)
         likelihood, prior = self._about_origin(centred), tuner.prior(design, unit)
         if final and self.inference == "nuts":
             points = self._run_chains(prior, likelihood)
@@ -250,7 +250,7 @@ class HierarchicalLinear(Approximator):
         self._state["coefficients"] = prior_coefficients(self._regression, scales, targets, self._rng)
 
     def cautions(self) -> list[str]:
-        cautions, diverging = self._tuner.cautions(), self._state.get("nuts_diverging")
+        cautions, diverging = inference.cautions(self._has_mode), self._state.get("nuts_diverging")
         if diverging is not None and diverging.double().mean() > _MOST_DIVERGENCES:
             cautions.append(
                 f"{int(diverging.sum())} of {diverging.numel()} NUTS transitions diverged, so the chains "

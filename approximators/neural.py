@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,17 +14,20 @@ from torch import Tensor, nn
 from ._blocks import from_blocks, in_spans, spans, to_blocks
 from ._checks import require_choice, require_counts
 from ._gaussian import inference
+from ._gaussian.description import describe_priors
 from ._gaussian.likelihood import MarginalLikelihood
-from ._gaussian.priors import ScalePrior
+from ._gaussian.priors import Priors
 from ._gaussian.regression import Regression, regression_memory, with_intercept
-from ._gaussian.sampler import RandomizeThenOptimize
+from ._gaussian.sampler import RandomizeThenOptimize, prior_coefficients
+from ._gaussian.tuning import ScaleTuner, affordable_samples, standardized
 from ._given_network import GivenNetwork
 from ._modules import copy_module
 from ._networks import ACTIVATIONS, Network, Trainer, heads
-from ._resampling import location_and_scale
 from .base import Approximator, Design, Size
 
 _HIDDEN = (32, 32)
+_SCALE_SAMPLES = 4
+"""For each body. Set by hand."""
 _MIN_CURVATURE = 0.01
 """Of the logit link, as at a share of 1%. Set by hand."""
 _MAX_LOGIT_STEP = 2.0
@@ -48,6 +51,8 @@ class BayesianNeural(Approximator):
             first layer finds their number. Each body is a copy whose weights and biases are drawn anew
             from the prior, but for those with `requires_grad=False`: freeze what is pretrained. It runs in
             evaluation mode, so dropout is off and a batch norm keeps its running statistics.
+        priors: Of the last layer: Pyro distributions for any of "group_scale", "shared_scale" and "noise", in
+            the reward's units (in logits with `q_range`), and for "noise_ratio".
         activation: "tanh", "relu" or "silu", for `hidden` and `group_hidden`.
         bodies: Independently trained sets of hidden layers.
         steps: Adam steps when the bodies are first and last trained. In between, they take half as many.
@@ -70,6 +75,7 @@ class BayesianNeural(Approximator):
         group_hidden: Sequence[int] = (16,),
         *,
         network: nn.Module | None = None,
+        priors: Priors | None = None,
         activation: str = "tanh",
         bodies: int = 4,
         steps: int = 200,
@@ -79,6 +85,7 @@ class BayesianNeural(Approximator):
         self.hidden = hidden
         self.group_hidden = group_hidden
         self.network = network
+        self.priors = priors
         self.activation = activation
         self.bodies = bodies
         self.steps = steps
@@ -114,6 +121,12 @@ class BayesianNeural(Approximator):
             width = GivenNetwork(self.network, size.inputs, 1, torch.device("cpu")).width
         return self.bodies * regression_memory(member, 1 + size.inputs + width, effort=1 / self.bodies)
 
+    def describe(self) -> dict[str, dict[str, str]]:
+        body = f"network{tuple(self.hidden)}" if self.network is None else type(self.network).__name__
+        terms = f"1 + state + {body} + group_network{tuple(self.group_hidden)}"
+        priors = describe_priors(self.priors) | {"hidden weights": "Normal(0, 1), divided by √(fan-in)"}
+        return {"Terms": {"shared, by action, by group": terms}, "Priors": priors}
+
     def _make_networks(self, n_inputs: int, n_outputs: Sequence[int]) -> None:
         self._networks: list[Any] = [
             Network(n_inputs, self.group_hidden if number else self.hidden, outputs, self.activation)
@@ -137,7 +150,7 @@ class BayesianNeural(Approximator):
             self._state["bounds"] = design.tensor(design.bounds)
         weights = [design.tensor(net.initial_weights(self.bodies, rng)).float() for net in self._networks]
         self._state |= {f"body_{number}": own for number, own in enumerate(weights)}
-        self._mode = ScalePrior(design).start()
+        self._tuner = ScaleTuner(self.priors)
         self.resume(design, rng)
 
     def resume(self, design: Design, rng: np.random.Generator) -> None:
@@ -206,8 +219,7 @@ class BayesianNeural(Approximator):
         design = self._design
         steps = self.steps if final or "last_0" not in self._state else -(-self.steps // 2)
         if design.bounds is None:
-            centre, unit = location_and_scale(design, targets)
-            self._trainer.train((targets - centre) / unit, steps, self.batch_size, self.learning_rate)
+            self._trainer.train(standardized(design, targets)[0], steps, self.batch_size, self.learning_rate)
             working, curvature = targets.expand(self.bodies, -1), targets.new_ones(self.bodies, 1)
         else:
             # Linearize the link about each body's own fit, as in iteratively reweighted least squares.
@@ -220,27 +232,47 @@ class BayesianNeural(Approximator):
 
         self._has_modes = True
         self._solvers: list[RandomizeThenOptimize] = []  # Frees the old features before new ones are made.
-        features = self._training_features()
+        for member, regression in enumerate(self._regressions(curvature)):
+            self._solvers.append(self._last_layer(member, regression, working[member], final))
+        self._store([solver.solve(z[None]) for solver, z in zip(self._solvers, working, strict=True)])
+
+    def _regressions(self, curvature: Tensor) -> Iterator[Regression]:
+        """Each body's, with its block of the draws."""
+        design, features = self._design, self._training_features()
         noise, twicing = (to_blocks(values, self.bodies) for values in (design.noise, design.twicing))
         for member in range(self.bodies):
             weights = design.weights * curvature[member] / curvature[member].mean()
             own = replace(design, weights=weights, noise=noise[member], twicing=twicing[member])
-            regression = Regression(own, features[member], effort=1 / self.bodies)
-            self._solvers.append(self._last_layer(member, regression, working[member], final))
-        self._store([solver.solve(z[None]) for solver, z in zip(self._solvers, working, strict=True)])
+            yield Regression(own, features[member], effort=1 / self.bodies)
 
     def _last_layer(
         self, member: int, regression: Regression, targets: Tensor, final: bool
     ) -> RandomizeThenOptimize:
-        prior = ScalePrior(regression.design)
-        centre, unit = location_and_scale(regression.design, targets)
-        likelihood = MarginalLikelihood(regression, (targets - centre) / unit)
+        design, tuner = regression.design, self._tuner
+        standard, unit = standardized(design, targets)
+        likelihood = MarginalLikelihood(regression, standard)
+        if member == 0:
+            tuner.pool(likelihood)
         if final or member == 0:
-            self._mode, is_found = inference.find_mode(prior, likelihood, self._mode, final)
-            self._has_modes &= is_found
-        samples = inference.affordable_samples(regression, inference.SAMPLES // 2 if final else 1)
-        points = inference.sample_scales(prior, likelihood, self._mode, samples, self._rng)
-        return RandomizeThenOptimize(regression, prior.scales(points, unit), targets, self._rng, robust=True)
+            self._has_modes &= tuner.search(design, unit, likelihood, final)
+        samples = affordable_samples(regression, _SCALE_SAMPLES, _SCALE_SAMPLES) if final else 1
+        scales = tuner.prior(design, unit).scales(tuner.sample(likelihood, unit, samples, self._rng), unit)
+        return RandomizeThenOptimize(
+            regression, scales, targets, self._rng, robust=True, pooling=tuner.pooling
+        )
+
+    def draw_prior(self, targets: Tensor) -> None:
+        """The bodies' initial weights are draws from their prior."""
+        if self._design.bounds is not None:
+            targets = self._shares(targets).logit(_MIN_CURVATURE)
+        self._store(
+            [
+                prior_coefficients(
+                    own, self._tuner.prior_scales(own.design, targets, self._rng), targets, self._rng
+                )
+                for own in self._regressions(targets.new_ones(self.bodies, 1))
+            ]
+        )
 
     def cautions(self) -> list[str]:
         return inference.cautions(self._has_modes)

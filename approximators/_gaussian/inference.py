@@ -29,7 +29,7 @@ _STEERING_QUANTILE = 0.1
 """Of the scales of a group that seems alike, while values still build up. At larger scales its chance
 differences would add up, and then pass for evidence. Set on the `difference` problems."""
 
-FINAL_EVALUATIONS, _EARLY_EVALUATIONS = 200, 12
+_FINAL_EVALUATIONS, _EARLY_EVALUATIONS = 200, 12
 """The scales of early targets only steer the iteration, and warm the last search."""
 _GRADIENT_TOLERANCE = 0.2
 """In nats per posterior standard deviation, so also about the distance to the mode in those."""
@@ -38,6 +38,15 @@ _GRADIENT_TOLERANCE = 0.2
 class Mode(NamedTuple):
     point: Tensor
     is_found: bool
+
+
+def cautions(modes_are_found: bool) -> list[str]:
+    if modes_are_found:
+        return []
+    return [
+        f"The search for the prior's scales stopped unconverged after {_FINAL_EVALUATIONS} steps, so the "
+        "amount of shrinkage may be off. Leave out redundant state columns, or compare with another class."
+    ]
 
 
 class Chains(NamedTuple):
@@ -114,7 +123,7 @@ def find_mode(
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
         return loss.item(), flattened(gradients) * units
 
-    limit = FINAL_EVALUATIONS if final else _EARLY_EVALUATIONS
+    limit = _FINAL_EVALUATIONS if final else _EARLY_EVALUATIONS
     result = minimize(
         loss_and_gradient,
         first / units,
@@ -233,14 +242,3 @@ def nuts(
         runs.append(centre + units * sampler.get_samples()["standardized"].detach())
         diverging[chain, sampler.diagnostics()["divergences"]["chain 0"]] = True
     return Chains(torch.stack(runs), diverging)
-
-
-SAMPLES = 8
-
-
-def affordable_samples(regression, wanted):  # type: ignore[no-untyped-def]
-    return wanted
-
-
-def cautions(modes_are_found: bool) -> list[str]:
-    return [] if modes_are_found else ["The search for the prior's scales stopped unconverged."]

@@ -34,7 +34,7 @@ NOISE_FLOOR = 1e-3
 
 ALIKE = 0.5
 """The prior probability of the spike."""
-SPIKE_LEVEL, SPIKE = 0.1, 0.01
+SPIKE_LEVEL, SPIKE = 0.3, 0.05
 """Half-Cauchy scales, set on the `difference` problems. The level's is wider, since a difference in level
 that is too small to detect in one regression still adds up over the iterations."""
 _POOLING_ROWS = 4

@@ -23,11 +23,11 @@ _CHEAP_NUMBERS, _MOST_NUMBERS = 2**21, 2**25
 """In all the samples' factors: what costs no time to speak of, and a quarter of a gigabyte."""
 
 
-def affordable_samples(regression: Regression, share: float = 1, fewest: int = FEWEST_SAMPLES) -> int:
-    """For a regression that has this share of the budget. Each sample gets as many draws."""
+def affordable_samples(regression: Regression, fewest: int = FEWEST_SAMPLES, most: int = MOST_SAMPLES) -> int:
+    """More than `fewest` where they are cheap, fewer only where memory forbids. Each gets as many draws."""
     layout, draws = regression.layout, regression.design.n_draws
     numbers = layout.shape.numbers(layout.width, layout.features) + regression.grams.numel()
-    wanted = share * np.clip(_CHEAP_NUMBERS / numbers, fewest, MOST_SAMPLES)
+    wanted = np.clip(_CHEAP_NUMBERS / numbers, fewest, most)
     return block_size(draws, block_size(draws, max(2, int(min(wanted, _MOST_NUMBERS / numbers)))))
 
 
@@ -40,12 +40,12 @@ def standardized(design: Design, targets: Tensor) -> tuple[Tensor, float]:
 class ScaleTuner:
     """Each search for the mode starts from the last."""
 
+    mode: Tensor
+
     def __init__(self, priors: Priors | None, terms: StateTerms | None = None) -> None:
         check_priors(priors)
         self._stated, self._terms = priors or {}, terms or StateTerms()
         self.pooling = Pooling()
-        self.mode: Tensor | None = None
-        self._is_converged = True
 
     def prior(self, design: Design, unit: float) -> ScalePrior:
         return ScalePrior(design, self._terms, self._stated, unit, self.pooling)
@@ -57,17 +57,17 @@ class ScaleTuner:
 
     def search(
         self, design: Design, unit: float, likelihood: Likelihood, final: bool, also: Sequence[Tensor] = ()
-    ) -> None:
+    ) -> bool:
+        """Whether the mode was found."""
         self.mode, is_found = inference.find_mode(
-            self.prior(design, unit), likelihood, self.mode, final, also
+            self.prior(design, unit), likelihood, getattr(self, "mode", None), final, also
         )
-        self._is_converged &= is_found or not final
+        return is_found
 
     def sample(
         self, likelihood: MarginalLikelihood, unit: float, samples: int, rng: np.random.Generator
     ) -> Tensor:
         """Points around the last mode."""
-        assert self.mode is not None
         prior = self.prior(likelihood.regression.design, unit)
         return inference.sample_scales(prior, likelihood, self.mode, samples, rng)
 
@@ -75,12 +75,3 @@ class ScaleTuner:
         """One sample for each draw, in the targets' units."""
         prior = self.prior(design, standardized(design, targets)[1])
         return prior.scales(prior.sample(design.n_draws, rng), prior.unit)
-
-    def cautions(self) -> list[str]:
-        if self._is_converged:
-            return []
-        return [
-            f"The search for the prior's scales stopped unconverged after {inference.FINAL_EVALUATIONS} "
-            "steps, so the amount of shrinkage may be off. Leave out redundant state columns, or compare "
-            "with another class."
-        ]

@@ -42,7 +42,6 @@ _DISTRIBUTIONS = {
     "InverseGamma": ("concentration", "rate"),
     "LogNormal": ("loc", "scale"),
     "Pareto": ("scale", "alpha"),
-    "Uniform": ("low", "high"),
     "Weibull": ("scale", "concentration"),
 }
 """Those that suit a scale, and their arguments."""

@@ -148,6 +148,6 @@ def test_conditionals_match_refitting_with_other_scales(name):
 
 def test_a_search_that_runs_out_of_steps_warns(monkeypatch):
     monkeypatch.setattr(inference, "_EARLY_EVALUATIONS", 1)
-    monkeypatch.setattr(inference, "FINAL_EVALUATIONS", 1)
+    monkeypatch.setattr(inference, "_FINAL_EVALUATIONS", 1)
     with pytest.warns(nq.FitWarning, match="search for the prior's scales stopped unconverged"):
         nq.NFQI(HierarchicalLinear(), gamma=0.5, draws=8).fit(trial())

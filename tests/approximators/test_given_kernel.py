@@ -10,8 +10,7 @@ from numpy.testing import assert_allclose
 from support import cells, regress, regression_design, trial
 
 import nested_q as nq
-from nested_q.approximators import GaussianProcess
-from nested_q.approximators._gaussian.inference import SAMPLES
+from nested_q.approximators import GaussianProcess, gp
 from nested_q.model._estimator import fitted
 
 
@@ -67,14 +66,15 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(("kernel", "n", "inducing_points"), KERNELS.values(), ids=KERNELS)
-def test_at_gamma_zero_a_fit_is_gpytorchs_exact_process(kernel, n, inducing_points):
+def test_at_gamma_zero_a_fit_is_gpytorchs_exact_process(kernel, n, inducing_points, monkeypatch):
+    monkeypatch.setattr(gp, "affordable_samples", lambda _: 2)
     x, y = curve(n)
     states = 10 + 3 * x
     data = nq.Transitions.from_arrays(
         states=states, actions=np.zeros(n, int), rewards=y, next_states=states, terminals=np.ones(n, bool)
     )
     approximator = GaussianProcess(kernel, inducing_points=inducing_points, robust=False)
-    model = nq.NFQI(approximator, gamma=0, draws=1000 * SAMPLES, device="cpu").fit(data)
+    model = nq.NFQI(approximator, gamma=0, draws=2000, device="cpu").fit(data)
     process = fitted(model).q.phases[0][1]
     state, targets = process.get_state(), torch.tensor(y)
     queries = 10 + 3 * np.array([[-1.5, 0], [-1.4, 0], [0, 1], [2.4, -1], [3, 3], [3.1, 3], [30, -30]])

@@ -5,8 +5,9 @@ import torch
 from numpy.testing import assert_allclose
 from support import cells, regress, regression_design
 
-from nested_q.approximators import GaussianProcess
-from nested_q.approximators._gaussian.inference import SAMPLES
+from nested_q.approximators import GaussianProcess, gp
+
+SAMPLES = 2
 
 
 class NestedKernel(gpytorch.kernels.Kernel):
@@ -45,7 +46,8 @@ class Exact(gpytorch.models.ExactGP):
     ],
     ids=["exact", "exact-matern32", "exact-rbf", "inducing"],
 )
-def test_draws_match_gpytorchs_exact_posterior(kernel, sizes, inducing_points):
+def test_draws_match_gpytorchs_exact_posterior(kernel, sizes, inducing_points, monkeypatch):
+    monkeypatch.setattr(gp, "affordable_samples", lambda _: SAMPLES)
     rng = np.random.default_rng(0)
     groups, actions = cells(sizes, 2)
     x = rng.uniform(-2, 2, len(groups))
