@@ -52,11 +52,8 @@ def _condition(condition: Any, schema: Schema) -> _Condition:
     if not isinstance(condition, list | tuple) or len(condition) != 3:
         raise ValueError(f"A condition of forbid is (column, comparison, value), not {condition!r}.")
     name, comparison, value = condition
-    columns = [(column.name, column.levels) for column in (*schema.columns, *schema.grouping.columns)]
-    levels: dict[Hashable, Sequence[Any] | None] = dict(reversed(columns))
-    _code(name, [*dict.fromkeys([*schema.names, *schema.grouping.names])], "a state column or a group column")
-    position = [own for own, _ in columns].index(name)
-    if (known := levels[name]) is not None:
+    position = _code(name, [own for own, _ in schema.levels], "a state column or a group column")
+    if (known := schema.levels[position][1]) is not None:
         _code(comparison, ("==", "!="), f"a comparison for the categories of {name!r}")
         value = _code(value, known, f"a label of {name!r}")
     elif isinstance(value, str) and comparison in ("==", "!=") and pd.notna(as_number(value)):

@@ -43,10 +43,15 @@ class Schema:
         return [column.name for column in self.columns]
 
     @property
+    def levels(self) -> list[tuple[Hashable, tuple[Any, ...] | None]]:
+        """The name and the levels, if any, of each state column and then of each group column."""
+        of_groups = [(c.name, c.levels) for c in self.grouping.columns if c.name is not None]
+        return [*((c.name, c.levels) for c in self.columns), *of_groups]
+
+    @property
     def text_columns(self) -> list[Hashable]:
         """Columns whose labels are text, even where a new file holds only ones that look like numbers."""
-        labelled = [(c.name, c.levels) for c in (*self.grouping.columns, *self.columns)]
-        return [name for name, known in labelled if known and all(isinstance(label, str) for label in known)]
+        return [name for name, known in self.levels if known and all(isinstance(one, str) for one in known)]
 
     def is_parsed(self, states: Any) -> bool:
         """Whether `parse` would change and refuse nothing, so that a simulator's states can skip pandas."""

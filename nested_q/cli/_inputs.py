@@ -68,7 +68,7 @@ def read_decisions(
     """Takes the file's own options out of `options`. The other arguments add to those of `read_table`."""
     state, following = options["state"] or [], options["next_state"] or []
     keys, coded = comma_separated(options["episode"]), options["categorical"] or []
-    groups = [name for typed in options["group"] for name in (typed, *comma_separated(typed))]
+    groups = [name for typed in options["group"] or () for name in (typed, *comma_separated(typed))]
     columns = [*(options[name] for name in _SINGLE_COLUMNS), *groups]
     columns += [*also, *keys, *comma_separated(options["action"]), *state, *following]
     labels = [*groups, *coded, *(b for a, b in zip(state, following, strict=False) if a in coded)]
@@ -128,7 +128,7 @@ def _backgrounds(typed: Sequence[str], frame: pd.DataFrame, groups: Sequence[Has
 def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     """A Parquet file's own roles stand in for the options that are not given."""
     roles = dict(frame.attrs.get("roles", {}))
-    given["group"] = group_columns(given["group"], frame) or None
+    given["group"] = group_columns(given["group"] or (), frame) or None
     if (
         "background" in roles
         and given["group"]
@@ -140,7 +140,7 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
         given["background"] = (
             _backgrounds(typed, frame, groups) if typed and groups else next(iter(typed), None)
         )
-    options = {name: roles.get(name) if value is None else value for name, value in given.items()}
+    options: dict[str, Any] = {name: roles.get(name) if value is None else value for name, value in given.items()}
     if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
         raise click.UsageError(f"Missing option {', '.join(missing)}.")
     for name in ("episode", "action"):
@@ -164,7 +164,7 @@ def data_and_models(
         check_settings(model.set_params(**settings).get_params(deep=False))
     frame = read_decisions(table, options)
     data = transitions(frame, **options)
-    levels = {column.name: column.levels for column in (*data.schema.grouping.columns, *data.schema.columns)}
+    levels = dict(reversed(data.schema.levels))
     rules = [
         (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))
         for action, column, comparison, value in settings["forbid"]

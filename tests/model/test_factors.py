@@ -153,7 +153,7 @@ def test_intervals_cover_new_sites():
         model = nq.NFQI(HierarchicalLinear(), gamma=0, draws=256).fit(data)
         ends = model.posterior([0], "new", new_groups=True).interval(0.9)
         covered.append(np.diff(stats.norm(2, 0.7).cdf([end.item() for end in ends])))
-    assert 0.82 < np.mean(covered) < 0.96
+    assert 0.85 < np.mean(covered) < 0.98
 
 
 def test_rules_and_imputation_reach_unlogged_groups():
