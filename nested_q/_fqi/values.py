@@ -47,7 +47,9 @@ def _bind(approximator: Approximator, problem: Problem, states: slice) -> Callab
     """Draws of Q at a span of the next states."""
     design, next_states, parts = problem.design, problem.next_states, []
     inputs, groups = next_states.inputs[states], next_states.groups[states]
-    for component in np.intersect1d(design.membership[np.unique(groups)].nonzero()[1], design.components).tolist():
+    for component in np.intersect1d(
+        design.membership[np.unique(groups)].nonzero()[1], design.components
+    ).tolist():
         own = _selection(np.flatnonzero(design.membership[groups, component]), inputs.device)
         parts.append((own, approximator.bind(inputs[own], component)))
     if design.shared and all(isinstance(own, slice) and own == slice(0, len(inputs)) for own, _ in parts):

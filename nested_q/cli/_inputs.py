@@ -68,7 +68,7 @@ def read_decisions(
     """Takes the file's own options out of `options`. The other arguments add to those of `read_table`."""
     state, following = options["state"] or [], options["next_state"] or []
     keys, coded = comma_separated(options["episode"]), options["categorical"] or []
-    groups = [name for typed in options["group"] or () for name in (typed, *comma_separated(typed))]
+    groups = [name for typed in as_list(options["group"] or ()) for name in (typed, *comma_separated(typed))]
     columns = [*(options[name] for name in _SINGLE_COLUMNS), *groups]
     columns += [*also, *keys, *comma_separated(options["action"]), *state, *following]
     labels = [*groups, *coded, *(b for a, b in zip(state, following, strict=False) if a in coded)]
@@ -99,8 +99,9 @@ def missing_codes(
     return codes
 
 
-def group_columns(typed: Sequence[Any], frame: pd.DataFrame) -> list[Any]:
-    return [name for one in typed for name in ([one] if one in frame.columns else comma_separated(one))]
+def group_columns(typed: Any, frame: pd.DataFrame) -> list[Any]:
+    given = as_list(typed or ())
+    return [name for one in given for name in ([one] if one in frame.columns else comma_separated(one))]
 
 
 def _levels(frame: pd.DataFrame, name: Hashable) -> list[Any]:
@@ -128,19 +129,23 @@ def _backgrounds(typed: Sequence[str], frame: pd.DataFrame, groups: Sequence[Has
 def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     """A Parquet file's own roles stand in for the options that are not given."""
     roles = dict(frame.attrs.get("roles", {}))
-    given["group"] = group_columns(given["group"] or (), frame) or None
+    given["group"] = group_columns(given["group"], frame) or None
     if (
         "background" in roles
         and given["group"]
         and not any(find(roles["background"], _levels(frame, name)) is not None for name in given["group"])
     ):
         del roles["background"]  # It belongs to another column.
-    if isinstance(typed := given["background"], tuple):
-        groups = as_list(given["group"] or roles.get("group") or [])
-        given["background"] = (
-            _backgrounds(typed, frame, groups) if typed and groups else next(iter(typed), None)
+    if not isinstance(given["background"], dict):
+        typed, groups = (
+            as_list(given["background"] or ()),
+            as_list(given["group"] or roles.get("group") or ()),
         )
-    options: dict[str, Any] = {name: roles.get(name) if value is None else value for name, value in given.items()}
+        # Without a group column, the label is left for `from_frame` to refuse.
+        given["background"] = _backgrounds(typed, frame, groups) if typed and groups else typed or None
+    options: dict[str, Any] = {
+        name: roles.get(name) if value is None else value for name, value in given.items()
+    }
     if missing := [f"'--{name}'" for name in _NEEDED if options[name] is None]:
         raise click.UsageError(f"Missing option {', '.join(missing)}.")
     for name in ("episode", "action"):
