@@ -6,6 +6,8 @@ from . import paper as paper
 from . import plots as plots
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
+from .comparison._rules import DifferentRules as DifferentRules
+from .comparison._rules import different_rules as different_rules
 from .errors import DataError as DataError
 from .errors import DataWarning as DataWarning
 from .errors import EvaluationWarning as EvaluationWarning

@@ -1,0 +1,150 @@
+"""One group under the background's rule: what it loses, and how its action contrasts differ."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from .._fqi.bellman import debiased
+from .._fqi.qfunction import chunks
+from .._fqi.setup import effective_horizon
+from .._fqi.stopping import default_max_iter
+from .._tables.columns import plain
+from .._tables.labels import label_array
+from .._utils.arrays import Array, Codes, Flags
+from ..errors import DataError
+from ..model._fitted import Fitted, States
+from ..posterior import Draws, Posterior
+from ..transitions import Transitions
+from ._visits import Logged, visits
+
+BAND_ROWS = 256
+"""Evenly spaced. Neighbouring states add next to nothing to a band."""
+_ROUNDING = 1e-10
+"""A difference within this share of Q is rounding error, whose sign must decide nothing."""
+
+
+class _Choices(NamedTuple):
+    """At some states."""
+
+    action: Codes
+    """The background's best, among those that both groups may take."""
+    is_overruled: Flags
+    """Whether the background has a better one, which this group may not take."""
+    disagrees: Flags
+    shortfall: Array
+    """(state, draw) what that action gives up in this group."""
+    means: Array
+    """(state, 2, action) Q of this group and of the background."""
+
+
+class Loss(NamedTuple):
+    draws: Array
+    disagreement: float
+    is_overruled: bool
+    lacks_an_action: bool
+    """Whether the rule takes an action that none of the rows did."""
+    has_ended: bool
+
+
+def _without_rounding(differences: Array, q: Array) -> Array:
+    return np.where(np.abs(differences) > _ROUNDING * np.abs(q).max(), differences, 0.0)
+
+
+def _places(means: Array) -> Array:
+    """Q sums up what matters of a state. Its level and its contrasts count alike, whatever their sizes.
+
+    References:
+        Matching on predicted outcomes: Hansen (2008), The prognostic analogue of the propensity score,
+        Biometrika 95(2).
+    """
+    levels = means.mean(2, keepdims=True)
+    blocks = (block.reshape(len(means), -1) for block in (levels, means - levels))
+    return np.hstack([block / (math.sqrt(block.var(0).sum()) or 1.0) for block in blocks])
+
+
+@dataclass(frozen=True)
+class OneRule:
+    fit: Fitted
+    group: int
+    data: Transitions
+    """The group's episodes, in the model's codes."""
+
+    def _posteriors(self, values: Array, labels: pd.Index) -> tuple[Posterior, Posterior]:
+        states = States(values, np.full(len(values), self.group), labels)
+        return self.fit.posterior(*states), self.fit.posterior(*self.fit.in_background(states))
+
+    def _choices(self, states: Array, labels: pd.Index) -> _Choices:
+        own, background = self._posteriors(states, labels)
+        both = own.allowed & background.allowed
+        if len(stuck := np.flatnonzero(~both.any(1))):
+            raise DataError(
+                f"No one rule can serve group {self.fit.schema.groups[self.group]!r} and the background: at "
+                f"or after row {plain(labels[stuck[0]])!r}, each action is forbidden for one of them or has "
+                "no data behind it. Leave this group out, or allow an action for both."
+            )
+        means = np.stack([own.mean, background.mean], axis=1)
+        best, unrestricted, action = (
+            np.where(allowed, means[:, whose], -np.inf).argmax(1)
+            for whose, allowed in ((0, own.allowed), (1, background.allowed), (1, both))
+        )
+        # Whatever the fit's backup: the plain maximum finds a loss in every draw, even where there is none.
+        values = debiased(*(torch.as_tensor(part, device="cpu") for part in (own.draws, own.allowed)))
+        shortfall = values.cpu().numpy() - own.draws[:, np.arange(len(states)), action]
+        return _Choices(
+            action, action != unrestricted, action != best, _without_rounding(shortfall, means).T, means
+        )
+
+    def loss(self, rng: np.random.Generator) -> Loss:
+        """The shortfalls, summed over the states that the rule leads to.
+
+        References:
+            The performance-difference lemma: Kakade and Langford (2002), Approximately optimal approximate
+            reinforcement learning, ICML. The weights: Rubin (1981), The Bayesian bootstrap, Annals of
+            Statistics 9(1).
+        """
+        data, gamma = self.data, float(self.fit.settings["gamma"])
+        continues = data.usable & ~data.terminals
+        states, labels = np.r_[data.states, data.next_states[continues]], data.index
+        distinct, first, position = np.unique(states, axis=0, return_index=True, return_inverse=True)
+        labels = labels[np.r_[np.arange(len(data)), np.flatnonzero(continues)][first]]
+        parts = [self._choices(distinct[chunk], labels[chunk]) for chunk in chunks(len(distinct))]
+        choices = _Choices(*map(np.concatenate, zip(*parts, strict=True)))
+        of_row, following = np.split(position.ravel(), [len(data)])
+        reached, places = np.r_[of_row[data.starts], following], _places(choices.means)
+
+        subjects = np.unique(data.subjects, return_inverse=True)[1]
+        weights = rng.exponential(size=(subjects.max() + 1, self.fit.q.n_draws))[subjects]
+        logged = Logged(*(part[data.usable] for part in (places[of_row], data.actions, continues, weights)))
+        start = weights[data.starts] / weights[data.starts].sum(0)
+        most_steps = default_max_iter(effective_horizon(data, gamma))
+        counts, has_ended = visits(start, places[reached], choices.action[reached], logged, gamma, most_steps)
+        is_visited = counts.any(1)
+        return Loss(
+            draws=(counts * choices.shortfall[reached]).sum(0).clip(min=0),
+            disagreement=float(choices.disagrees[of_row].mean()),
+            is_overruled=bool(choices.is_overruled[reached][is_visited].any()),
+            lacks_an_action=bool(gamma and continues.any())
+            and not np.isin(choices.action[reached][is_visited], logged.actions).all(),
+            has_ended=has_ended,
+        )
+
+    def contrasts(self) -> Draws:
+        """Against the most often logged action: the best known, and chosen with no regard to the rewards."""
+        rows = slice(None, None, math.ceil(len(self.data) / BAND_ROWS))
+        own, background = self._posteriors(self.data.states[rows], self.data.index[rows])
+        both = own.allowed & background.allowed
+        baseline = np.where(both, np.bincount(self.data.actions, minlength=both.shape[1]), -1).argmax(1)
+        state, action = np.nonzero(both & (np.arange(both.shape[1]) != baseline[:, None]))
+        difference, actions = own.draws - background.draws, label_array(self.fit.schema.actions)
+        index = pd.MultiIndex.from_arrays(
+            [own.index.to_flat_index()[state], actions[action], actions[baseline[state]]],
+            names=["row", "action", "baseline"],
+        )
+        draws = difference[:, state, action] - difference[:, state, baseline[state]]
+        return Draws(_without_rounding(draws, own.mean), index, own.method)
