@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +24,8 @@ from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ._visits import Logged, visits
 
-BAND_ROWS = 256
-"""Evenly spaced. Neighbouring states add next to nothing to a band."""
+_BAND_ROWS = 256
+"""At random, since even steps could meet one stage of the episodes only. More add little to a band."""
 _ROUNDING = 1e-10
 """A difference within this share of Q is rounding error, whose sign must decide nothing."""
 
@@ -49,7 +50,8 @@ class Loss(NamedTuple):
     is_overruled: bool
     lacks_an_action: bool
     """Whether the rule takes an action that none of the rows did."""
-    has_ended: bool
+    cut_at: int | None
+    """The steps that were counted, if some episodes do not end."""
 
 
 def _without_rounding(differences: Array, q: Array) -> Array:
@@ -120,10 +122,15 @@ class OneRule:
 
         subjects = np.unique(data.subjects, return_inverse=True)[1]
         weights = rng.exponential(size=(subjects.max() + 1, self.fit.q.n_draws))[subjects]
-        logged = Logged(*(part[data.usable] for part in (places[of_row], data.actions, continues, weights)))
+        rows = data.usable
+        logged = Logged(places[of_row[rows]], data.actions[rows], continues[rows], weights[rows])
         start = weights[data.starts] / weights[data.starts].sum(0)
-        most_steps = default_max_iter(effective_horizon(data, gamma))
-        counts, has_ended = visits(start, places[reached], choices.action[reached], logged, gamma, most_steps)
+        follow = partial(visits, start, places[reached], choices.action[reached], logged, gamma)
+        horizon = effective_horizon(data, gamma)
+        counts, has_ended = follow(steps := default_max_iter(horizon))
+        if gamma == 1 and not has_ended:
+            # A few rows can match each other in a circle, where the sum would grow without end.
+            counts, _ = follow(steps := math.ceil(horizon))
         is_visited = counts.any(1)
         return Loss(
             draws=(counts * choices.shortfall[reached]).sum(0).clip(min=0),
@@ -131,12 +138,12 @@ class OneRule:
             is_overruled=bool(choices.is_overruled[reached][is_visited].any()),
             lacks_an_action=bool(gamma and continues.any())
             and not np.isin(choices.action[reached][is_visited], logged.actions).all(),
-            has_ended=has_ended,
+            cut_at=None if has_ended else steps,
         )
 
-    def contrasts(self) -> Draws:
+    def contrasts(self, rng: np.random.Generator) -> Draws:
         """Against the most often logged action: the best known, and chosen with no regard to the rewards."""
-        rows = slice(None, None, math.ceil(len(self.data) / BAND_ROWS))
+        rows = np.sort(rng.permutation(len(self.data))[:_BAND_ROWS])
         own, background = self._posteriors(self.data.states[rows], self.data.index[rows])
         both = own.allowed & background.allowed
         baseline = np.where(both, np.bincount(self.data.actions, minlength=both.shape[1]), -1).argmax(1)

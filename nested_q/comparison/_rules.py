@@ -96,10 +96,11 @@ def _in_model_codes(fit: Fitted, data: Transitions) -> tuple[Fitted, Transitions
     )
 
 
-def _episodes(data: Transitions, group: int, gamma: float) -> Transitions:
-    """The group's, evenly thinned if they are many."""
+def _episodes(data: Transitions, group: int, gamma: float, rng: np.random.Generator) -> Transitions:
+    """The group's, or a sample if they are many."""
     own = take(data, data.groups == group)
-    own = take(own, (own.starts.cumsum() - 1) % math.ceil(len(own) / _MOST_ROWS) == 0)
+    episodes = rng.permutation(own.episodes[own.starts])
+    own = take(own, np.isin(own.episodes, episodes[: math.ceil(len(episodes) * _MOST_ROWS / len(own))]))
     if gamma and not (own.terminals if gamma == 1 else own.usable).any():
         raise DataError(
             f"No row of group {data.group_labels[group]!r} is terminal{' or has a next state' * (gamma < 1)}"
@@ -129,10 +130,10 @@ def _cautions(losses: Mapping[Any, Loss], converged: bool) -> Iterator[str]:
             f"The background's policy takes an action that group {listed(groups)} never took. Episodes go on "
             "from there as they did under other actions, so the size of the loss is a guess. Log that action."
         )
-    if groups := [group for group, loss in losses.items() if not loss.has_ended]:
+    if cut := {group: loss.cut_at for group, loss in losses.items() if loss.cut_at}:
         yield (
-            f"Under the background's policy some episodes of group {listed(groups)} do not end, so the loss "
-            "depends on where the count was cut off. Fit with a lower gamma."
+            f"Under the background's policy some episodes of group {listed(cut)} do not end, so the loss "
+            f"counts at most {max(cut.values()):,} steps. Lower gamma, or put the time in the state."
         )
 
 
@@ -165,10 +166,11 @@ def different_rules(
             "compare. Name the group column, and give rows of another group."
         )
     fit = fit.with_background()
-    asked = {grouping.labels[code]: OneRule(fit, code, _episodes(data, code, gamma)) for code in groups}
-    seed = fit.settings["seed"] or 0
-    losses = {label: one.loss(np.random.default_rng([seed, one.group])) for label, one in asked.items()}
-    contrasts = {label: one.contrasts() for label, one in asked.items()}
+    asked, losses, contrasts = {}, {}, {}
+    for code in groups:
+        label, rng = grouping.labels[code], np.random.default_rng([fit.settings["seed"] or 0, code])
+        asked[label] = one = OneRule(fit, code, _episodes(data, code, gamma, rng))
+        losses[label], contrasts[label] = one.loss(rng), one.contrasts(rng)
 
     method = f"{fit.method}; visits by a Bayesian bootstrap of matched transitions"
     loss = Draws(np.column_stack([own.draws for own in losses.values()]), grouping.index(groups), method)

@@ -77,7 +77,7 @@ def visits(
         return Visits(counts, True)
     near, members = _matches(places, actions, logged)
     totals, running = near @ (members @ logged.weights), counts.copy()
-    for _ in range(most_steps):
+    for _ in range(most_steps - 1):
         by_row = logged.weights * (members.T @ (near.T @ (running / totals)))
         running[: len(start)], running[len(start) :] = 0, gamma * by_row[logged.continues]
         counts += running

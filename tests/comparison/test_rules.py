@@ -97,8 +97,9 @@ def test_undiscounted_loss_counts_every_step_left():
     data = corridor(moves=(1, 1))
     model = exact(data, gamma=1)
     assert nq.different_rules(model, data).loss.mean == pytest.approx([(3 + 2 + 1) / 3], rel=0.03)
-    with pytest.warns(nq.EvaluationWarning, match="episodes of group 1 do not end"):
-        nq.different_rules(model, corridor(moves=(1, 0)))
+    with pytest.warns(nq.EvaluationWarning, match="episodes of group 1 do not end.* at most 6 steps"):
+        stuck = nq.different_rules(model, corridor(moves=(1, 0)))
+    assert stuck.loss.mean == pytest.approx([6], rel=0.01)
     with pytest.raises(nq.DataError, match="No row of group 1 is terminal"):
         nq.different_rules(model, corridor(ends=(False, False)))
     with pytest.warns(nq.EvaluationWarning, match="an action that group 1 never took"):
@@ -121,11 +122,13 @@ def test_a_margin_turns_the_verdict(table, solved):
 
 
 def test_a_large_group_is_thinned_and_says_so(table, solved, monkeypatch):
+    whole = nq.different_rules(solved, table)
     monkeypatch.setattr(_rules, "_MOST_ROWS", 160)
     result = nq.different_rules(solved, table)
     assert result.table["episodes"].tolist() == [160, 160]
     assert "a sample of about 160 rows" in repr(result)
-    assert_allclose(result.table["loss"], [true_loss(table, 1), true_loss(table, 2)], rtol=0.06)
+    assert result.table.loc[1, "lower"] < true_loss(table, 1) < result.table.loc[1, "upper"]
+    assert result.loss.sd[0] > whole.loss.sd[0]
 
 
 def opposed(patients=60):
