@@ -15,7 +15,7 @@ from nested_q._utils.classes import APPROXIMATORS, approximator
 from .study import study_command
 
 _STATES, _GAMMA, _LEVEL = 4, 0.7, 0.9
-_ROWS_PER_SITE, _NEW_SITES, _DATA_SETS = 40, 500, 20
+_ROWS_PER_SITE, _NEW_SITES, _DATA_SETS = 40, 500, 12
 
 
 def _rewards(shared: np.ndarray, n_sites: int, rng: np.random.Generator) -> np.ndarray:

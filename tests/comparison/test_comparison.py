@@ -27,11 +27,6 @@ BROKEN = nq.NFQI(RandomForest(trees_per_draw=0), gamma=0.5)
 compare = partial(nq.compare, policy_value=False)
 
 
-class Crashing(HierarchicalLinear):
-    def prepare(self, design, rng):
-        os._exit(1)
-
-
 @pytest.fixture(scope="module")
 def data():
     return trial(trial_table(160))
@@ -135,6 +130,11 @@ def test_a_failing_model_loses_nothing_of_the_others(result, data):
 
 
 def test_workers_give_the_serial_result_even_when_one_dies(result, data):
+    # Local, so that it is sent by value: a worker may find another package named `tests`.
+    class Crashing(HierarchicalLinear):
+        def prepare(self, design, rng):
+            os._exit(1)
+
     with pytest.warns(nq.FitWarning, match="'crash' failed: TerminatedWorkerError"):
         found = compare({"crash": nq.NFQI(Crashing(), gamma=0.5), **MODELS}, data, folds=3, n_jobs=2)
     pd.testing.assert_frame_equal(figures(found), figures(result), atol=1e-4)

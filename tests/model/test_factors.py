@@ -127,6 +127,12 @@ def test_every_class_fits_exchangeable_levels(name):
     assert abs(new.mean.item() - 1.5) < 0.75 < new.draws.std()
 
 
+@pytest.mark.parametrize("name", ["linear", "gp"])
+def test_the_gaussian_classes_add_up_an_unlogged_combination(name):
+    q = nq.NFQI(QUICK[name], gamma=0, draws=32).fit(crossed()).posterior(AT, ("renal", "C"))
+    assert_allclose(q.mean, [[4, 1], [1, 1]], atol=0.35)
+
+
 def test_new_levels_are_seeded_by_their_label(model):
     def terms(site):
         return model.group_difference(AT, ("typical", site), new_groups=True).draws
