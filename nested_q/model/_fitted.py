@@ -78,13 +78,6 @@ class Fitted:
         groups = data.schema.grouping.decode(data.groups, data.index)
         return self.locate(data.schema.decode(data.states, data.index), groups)
 
-    def parse_logged(self, data: Transitions) -> States:
-        """For callers that know only the fitted groups."""
-        fit, states = self.locate_logged(data)
-        if unlogged := fit.schema.groups[len(self.schema.groups) :]:
-            raise DataError(f"The model was fitted on no row of group {listed(unlogged)}. Leave it out.")
-        return states
-
     def with_background(self) -> Fitted:
         """Able to take `in_background` even where that is no logged group, as a typical level is not."""
         return self._serving(self.schema.grouping.including([self.schema.grouping.background])[0])
