@@ -8,27 +8,28 @@ from typing import NamedTuple
 import numpy as np
 import sklearn
 import torch
+from numpy.typing import NDArray
 from scipy.sparse import csr_array
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
-from torch.nn.functional import embedding_bag, one_hot
+from torch.nn.functional import embedding_bag, normalize, one_hot
 
+from . import _shrinkage
 from ._actions import ActionColumn
 from ._blocks import in_spans, spans
+from ._resampling import device_generator
 from ._trees import Hierarchy, Trees
 from .base import Design
 
 BLOCKS = 4
 """Subsets of the trees that the draws are spread over. Set by hand; benchmarks.calibration measures the
 result."""
-_SHRINKAGES = 2.0 ** np.arange(-2, 18, 1.5)
-"""In rows: from next to none, to more than any node holds."""
 _NO_SHRINKAGE = 1e-6
-_UNDERSMOOTHING = 0.5
-"""The shrinkage that predicts best leaves too much bias for an interval. Set by hand;
-benchmarks.calibration measures the result."""
-_LOG_ODDS_OF_NO_DIFFERENCE = 2.0
-"""Held-out nats that a group's own forest must gain to be kept in half of the blocks. Set by hand."""
+_PRIOR_SHARE = 0.5
+"""Of one tree's prior spread, that a forest keeps: its trees share their upper nodes only. Set for the
+coverage of contrasts on benchmarks.calibration."""
+_SHARE_SHRINKAGE = 200
+"""Rows, by which a node's shares of the arms shrink towards its parent's. Set by hand."""
 _EARLY_THINNING = 4
 """Forests that will be grown again only steer the targets, and need far fewer trees. Set on
 benchmarks.speed."""
@@ -60,12 +61,13 @@ class ForestTerm:
 
     Per-draw quantities are (block, row, draw in block), in float32. A node's value is
     (its sum + shrinkage × its parent's value) / (its weight + shrinkage), and a root's parent is 0.
+    Each tuning calls `grow`, `shrink` and `perturb`, in that order; each refit calls `fill`.
     """
 
     def __init__(
         self, design: Design, component: int, column: ActionColumn, bootstrap: Tensor, holds_level: bool
     ) -> None:
-        self.rows = design.rows(component)
+        self.component, self.rows = component, design.rows(component)
         self.inputs = design.inputs[self.rows]
         self.weights = self._given_weights = design.weights[self.rows].float()
         self._precisions: Tensor | None = None
@@ -78,12 +80,16 @@ class ForestTerm:
         self.arms = self.arm_of_action[design.actions[self.rows]]
         self._is_ordered = column.has_neighbours
         self._smoother: Tensor | None = None
-        self.is_shared, self.holds_level = component == 0, holds_level
+        self.is_shared, self._holds_level = component == 0, holds_level
+        if self.is_shared:
+            self._prior = _shrinkage.SHARED_LEVEL if holds_level else _shrinkage.SHARED_ACTIONS
+        else:
+            self._prior = _shrinkage.GROUP_LEVEL if holds_level else _shrinkage.GROUP_ACTIONS
         _, self.clusters = np.unique(design.clusters[self.rows], return_inverse=True)
         self.bootstrap = bootstrap[:, self.rows]
         self.fitted: Tensor | None = None
-        self.bias_correction: Tensor | float = 0.0
-        """Twicing enters the sums unweighted; bootstrapped, its residuals would count as noise twice."""
+        self.shift: Tensor | float = 0.0
+        """What `perturb` adds to the sums. Bootstrapped like the targets, it would count as noise twice."""
 
     def weigh(self, precisions: Tensor | None) -> None:
         """Give the rows these further weights, from the next growth on."""
@@ -103,8 +109,17 @@ class ForestTerm:
         with sklearn.config_context(skip_parameter_validation=True):
             return tree.fit(*(values.cpu().numpy() for values in sample), check_input=False)
 
-    def grow(self, targets: Tensor, forest: TreeSettings, final: bool, rng: np.random.Generator) -> None:
-        """Choose splits on half of the clusters, and leave the other rows to fill the leaves."""
+    def grow(
+        self, targets: Tensor, unseen: Tensor, forest: TreeSettings, final: bool, rng: np.random.Generator
+    ) -> NDArray[np.float64]:
+        """Choose splits on half of the clusters, and leave the other rows to fill the leaves.
+
+        Args:
+            unseen: (row,) the variance of the noise that the targets do not show.
+
+        Returns:
+            The (root is free, shrinkage) log likelihoods of the held-out rows.
+        """
         arms, device = one_hot(self.arms, self.n_arms).float(), targets.device
         outputs = targets[:, None] * arms / arms.mean(0).clamp_min(1e-9).sqrt()
         per_block = forest.trees_per_draw if final else max(2, forest.trees_per_draw // _EARLY_THINNING)
@@ -124,14 +139,29 @@ class ForestTerm:
         self.hierarchy = Hierarchy(self.trees)
         splits = by_block(torch.as_tensor(splitting, device=device))
         self._index(splits)
-        shrinkage, free_level = self._choose_shrinkage(targets, splits, final, rng)
-        block = self.block = self.hierarchy.tree_of_node(device) // per_block
-        self.shrinkage = shrinkage[block, None, None]
-        self.shrinkage[self.hierarchy.roots][free_level[block[self.hierarchy.roots]]] = _NO_SHRINKAGE
-        precisions = self._precisions
+        self.block = self.hierarchy.tree_of_node(device) // per_block
+        return self._evidence(self._choose_smoother(targets, splits), unseen)
+
+    def shrink(self, evidence: NDArray[np.float64], final: bool, rng: np.random.Generator) -> None:
+        """Give each draw its own shrinkage from the posterior.
+
+        Until the last growth all take the same, or the draws with a free root would write a group's chance
+        level into the targets, where the next growth would find it as evidence.
+        """
+        posterior, n = self._prior.posterior(evidence), BLOCKS * self.bootstrap.shape[2]
+        chosen = _shrinkage.draw(posterior, n, rng) if final else _shrinkage.central(posterior, n)
+        is_free, self._of_nodes = (self.weights.new_tensor(one).view(BLOCKS, 1, -1) for one in chosen)
+        self._of_roots = self._of_nodes.where(is_free == 0, self._free_root)
+        shrinkage, precisions = self._shrinkages(), self._precisions
         weight = self._sums(self.bootstrap if precisions is None else self.bootstrap * precisions[:, None])
-        self.inverse_weight = 1 / (weight + self.shrinkage)
-        self.inherited = 1 / (1 + weight / self.shrinkage)
+        self.inverse_weight = 1 / (weight + shrinkage)
+        self.inherited = shrinkage * self.inverse_weight
+
+    def _shrinkages(self) -> Tensor:
+        """(node, 1, draw in block)"""
+        shrinkages, roots = self._of_nodes[self.block], self.hierarchy.roots
+        shrinkages[roots] = self._of_roots[self.block[roots]]
+        return shrinkages
 
     def _index(self, splitting: Tensor) -> None:
         """`bags` lists each row's cells, and `members` each cell's rows, but none that chose splits."""
@@ -160,71 +190,98 @@ class ForestTerm:
         by_arm = self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
         return by_arm if self._smoother is None else self._smoother @ by_arm
 
-    def _held_out_losses(self, targets: Tensor, splitting: Tensor) -> Tensor:
-        """(row, shrinkage) squared errors of the trees whose leaves the row did not fill."""
+    def _held_out_errors(self, targets: Tensor, splitting: Tensor) -> Tensor:
+        """(row, root is free × shrinkage) errors of the trees whose leaves the row did not fill."""
         moments = torch.stack([self.weights * targets, self.weights], dim=1)
         sums, sizes = self._sums(moments.repeat(BLOCKS, 1, 1)).split(1, dim=2)
-        shrinkage = targets.new_tensor(_SHRINKAGES).repeat(self.hierarchy.n_nodes, 1, 1)
-        if self.is_shared and self.holds_level:
-            shrinkage[self.hierarchy.roots] = _NO_SHRINKAGE
+        shrinkage = targets.new_tensor(_shrinkage.SHRINKAGES).repeat(self.hierarchy.n_nodes, 1, 2)
+        shrinkage[self.hierarchy.roots, :, len(_shrinkage.SHRINKAGES) :] = _NO_SHRINKAGE
         values = self.hierarchy.pass_down(sums / (sizes + shrinkage), shrinkage / (sizes + shrinkage))
+        if not self._holds_level:
+            # Only the arms' differences count. What they have in common is the state's forest's to explain,
+            # and how much of it that forest happened to take would swamp the evidence, either way.
+            values -= self._common(values, sizes)
         votes = (
             embedding_bag(bags, values.flatten(0, 1), mode="sum", per_sample_weights=splits.float())
             for bags, splits in zip(self.bags, splitting, strict=True)
         )
         voters = (splits.sum(1, keepdim=True) for splits in splitting)
-        held_out = sum(votes, next(votes)) / sum(voters, next(voters)).clamp_min(1)
-        return (self.weights[:, None] * (targets[:, None] - held_out).square()).double()
+        return targets[:, None] - sum(votes, next(votes)) / sum(voters, next(voters)).clamp_min(1)
+
+    def _losses(self, errors: Tensor) -> Tensor:
+        return self.weights.double() @ errors.double().square_()
 
     def _choose_smoother(self, targets: Tensor, splitting: Tensor) -> Tensor:
-        """Let ordered arms borrow their neighbours' rows, if that helps. Gives the held-out losses."""
+        """Let ordered arms borrow their neighbours' rows, if that helps. Gives the held-out errors."""
         self._smoother = None
-        best, losses = None, self._held_out_losses(targets, splitting)
+        best, errors = None, self._held_out_errors(targets, splitting)
         for share in _NEIGHBOUR_SHARES if self._is_ordered else ():
             self._smoother = share ** (self._ranks[:, None] - self._ranks).abs()
-            if (trial := self._held_out_losses(targets, splitting)).sum(0).min() >= losses.sum(0).min():
+            trial = self._held_out_errors(targets, splitting)
+            if self._losses(trial).min() >= self._losses(errors).min():
                 break
-            best, losses = self._smoother, trial
+            best, errors = self._smoother, trial
         self._smoother = best
-        return losses
+        return errors
 
-    def _choose_shrinkage(
-        self, targets: Tensor, splitting: Tensor, final: bool, rng: np.random.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """For each block, the best on its own bootstrap of held-out rows, and whether its roots go free.
+    def _evidence(self, errors: Tensor, unseen: Tensor) -> NDArray[np.float64]:
+        """A normal likelihood, in which rows count less as far as a cluster's errors agree."""
+        hidden = (self.weights * unseen).sum().item() + 1e-30
+        losses = self._losses(errors).cpu().numpy() + hidden
+        least = (self.weights.sqrt() * errors[:, int(losses.argmin())]).cpu().numpy()
+        by_cluster = np.bincount(self.clusters * self.n_arms + self.arms.cpu().numpy(), least)
+        design_effect = max(1.0, (by_cluster @ by_cluster + hidden) / losses.min())
+        size = self._given_weights.sum().item()
+        # A free root's prior has the targets' variance, which is 1. The overall mean has no prior.
+        holds_mean = self.is_shared and self._holds_level
+        self._free_root = _NO_SHRINKAGE if holds_mean else max(losses.min() / size, _NO_SHRINKAGE)
+        return -size / design_effect / 2 * np.log(losses / losses.min()).reshape(2, -1)
 
-        A group's forest that gains little is switched off in most blocks. The others then keep
-        the group's level free: a difference too small to detect can still add up over many refits.
+    def perturb(self, shifts: Tensor, variances: Tensor, rng: np.random.Generator) -> None:
+        """Shift each draw's targets, and shrink its nodes towards a draw from their prior.
+
+        Without that draw, the harder the nodes shrank, the surer the forest would be.
+
+        Args:
+            shifts: (block, row, draw in block), for all later fills.
+            variances: (row,) of the noise.
+
+        References:
+            Papandreou and Yuille (2010), Gaussian sampling by local perturbations, NeurIPS.
         """
-        losses = self._choose_smoother(targets, splitting)
-        bootstrap = losses.new_tensor(
-            rng.exponential(size=(BLOCKS, self.clusters.max() + 1))[:, self.clusters]
-        )
-        shrinkage = targets.new_tensor(_SHRINKAGES)[(bootstrap @ losses).argmin(1)] * _UNDERSMOOTHING
-        if self.is_shared:
-            return shrinkage, torch.full_like(shrinkage, self.holds_level, dtype=torch.bool)
-        totals = losses.sum(0) + 1e-30
-        alike = (
-            (_LOG_ODDS_OF_NO_DIFFERENCE - len(losses) / 2 * (totals[-1] / totals.min()).log())
-            .sigmoid()
-            .item()
-        )
-        # Until the last growth all blocks agree, or the free one would write its level into the targets.
-        merged = min(round(alike * BLOCKS), BLOCKS - 1) if final else BLOCKS * round(alike)
-        shrinkage[:merged] = torch.inf
-        return shrinkage, shrinkage.isfinite() & (self.holds_level and alike > 0.5)
+        self.shift = self._sums(shifts * self.weights[:, None])
+        prior = torch.empty_like(self.shift).normal_(generator=device_generator(rng, shifts.device))
+        if self._smoother is not None:
+            prior = normalize(self._smoother, dim=1) @ prior
+        # Each tree has its own noise, which must not average away over the trees.
+        variance = (self.weights * variances).sum() / self._given_weights.sum() * self.bags.shape[2]
+        self.shift.addcmul_(prior, (variance * self._shrinkages()).sqrt_(), value=_PRIOR_SHARE)
 
-    def correct_bias(self, twicing: Tensor, residuals: Tensor) -> None:
-        """From each (block, draw in block) multiple of the (row,) residuals."""
-        sums = self._sums((residuals * self.weights)[:, None].repeat(BLOCKS, 1, 1))
-        self.bias_correction = sums * twicing[self.block, None]
+    def _common(self, values: Tensor, sizes: Tensor) -> Tensor:
+        """(node, 1, ...) the mean over arms, by how often each is taken in and around the node."""
+        total = sizes.sum(1, keepdim=True) + _SHARE_SHRINKAGE
+        shares = self.hierarchy.pass_down(sizes / total, _SHARE_SHRINKAGE / total)
+        return normalize(shares, p=1, dim=1).mT @ values
+
+    def hand_over(self, state: ForestTerm) -> None:
+        """Move what the arms' fits have in common to the forest on the state, before both are grown again.
+
+        Left here, it would be error to this forest's evidence, and hidden from the other's splits.
+        """
+        if self.fitted is None or state.fitted is None:
+            return
+        sizes = self._sums(self.weights[:, None].repeat(BLOCKS, 1, 1))
+        common = self._common(self.values.mean(2, keepdim=True), sizes)
+        by_row = average(self.bags, common.expand(-1, self.n_arms, 1).flatten(0, 1)).mean(0)
+        self.fitted.sub_(by_row)
+        state.fitted.add_(by_row)
 
     def fill(self, targets: Tensor) -> Tensor:
         """The old fit is no longer needed, and lends its memory."""
         weighted = torch.mul(targets, self.bootstrap, out=self.fitted)
         if self._precisions is not None:
             weighted.mul_(self._precisions[:, None])
-        own = self._sums(weighted).add_(self.bias_correction).mul_(self.inverse_weight)
+        own = self._sums(weighted).add_(self.shift).mul_(self.inverse_weight)
         self.values = self.hierarchy.pass_down(own, self.inherited)
         for rows in spans(slice(0, len(self.arms)), weighted[:, 0].numel(), weighted.device):
             weighted[:, rows] = average(self.bags[:, rows], self.values.flatten(0, 1))

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ._actions import ActionColumn
 from ._blocks import from_blocks, spans, to_blocks
+from ._cell_noise import CellNoise, by_row
 from ._checks import require_counts
 from ._forest_term import BLOCKS, ForestTerm, TreeSettings, average, by_block
-from ._resampling import bootstrap_weights, location_and_scale
+from ._resampling import bootstrap_weights, device_generator, location_and_scale
 from ._trees import Trees
 from .base import Approximator, Design, Size
 
@@ -30,14 +31,21 @@ def _arms(design: Design) -> dict[str, ActionColumn]:
     return {"state": ActionColumn(0 * actions, False), **main_effects, "action": each}
 
 
+def _batches(design: Design) -> list[list[int]]:
+    """The components, in sets that cover different rows and have one posterior for their shrinkage."""
+    groups = list(range(1, design.n_components))
+    own = [groups] if groups and design.factors[0].is_exchangeable else [[k] for k in groups]
+    return [[0], *own] if design.shared else own
+
+
 class RandomForest(Approximator):
     """Honest scikit-learn forests for g_s and each g_k, joined by backfitting.
 
     Each component has one forest for what all actions share and one for how they differ, and one for
-    the main effects of each action column, if there are several. Leaves
-    shrink towards their ancestors, and those towards zero, by an amount chosen on held-out rows.
-    A draw is a Bayesian bootstrap of the rows over a subset of the trees, not a posterior draw
-    under a prior on functions: beyond the data its intervals stay as they are at the edge.
+    the main effects of each action column, if there are several. Leaves shrink towards their ancestors, and
+    those towards zero. A draw is a Bayesian bootstrap of the rows over a subset of the trees, with its own
+    shrinkage from a posterior on held-out rows, and its own draw of the nodes' prior. Noise is pooled over
+    groups and actions. Beyond the data, the intervals stay as they are at the edge.
 
     Args:
         trees_per_draw: Trees that one draw averages; each forest has four times as many.
@@ -91,13 +99,16 @@ class RandomForest(Approximator):
             for name, column in _arms(design).items()
             for component in design.components
         }
+        self._batches = [
+            [f"{name}_{k}" for k in batch] for name in _arms(design) for batch in _batches(design)
+        ]
         self._residuals = torch.empty_like(bootstrap)
         self._trees: dict[str, Trees] = {}
         self._state = {"draws": torch.tensor(design.n_draws, device=design.inputs.device)}
         self._state |= {f"{name}_arms": term.arm_of_action for name, term in self._terms.items()}
         self._n_draws = design.n_draws
 
-    def _sweep(self, targets: Tensor, regrow: bool = False, final: bool = False) -> Tensor:
+    def _sweep(self, targets: Tensor, regrow: Callable[[list[str]], None] | None = None) -> Tensor:
         """Refit each forest to what the others leave of the (..., row) targets. Gives the residuals."""
         residuals = self._residuals
         for span in spans(slice(0, residuals.shape[1]), self._n_draws, targets.device):
@@ -107,47 +118,71 @@ class RandomForest(Approximator):
         for term in later:
             if term.fitted is not None:
                 residuals[:, term.rows].sub_(term.fitted)
-        for name, term in self._terms.items():
-            partial = residuals[:, term.rows]
-            if term.fitted is not None and term is not first:
-                partial.add_(term.fitted)
+        for batch in self._batches:
+            terms = [self._terms[name] for name in batch]
+            for term in terms:
+                if term.fitted is not None and term is not first:
+                    residuals[:, term.rows].add_(term.fitted)
             if regrow:
-                settings = TreeSettings(
-                    self.trees_per_draw, self.min_samples_leaf, self.max_features, self.max_samples
-                )
-                term.grow(partial.mean((0, 2)), settings, final, self._rng)
-                self._trees[name] = term.trees
-            partial.sub_(term.fill(partial))
-            self._state[f"{name}_values"] = term.values
+                regrow(batch)
+            for name, term in zip(batch, terms, strict=True):
+                residuals[:, term.rows].sub_(term.fill(residuals[:, term.rows]))
+                self._state[f"{name}_values"] = term.values
         return residuals
 
-    def _weigh_groups(self, residuals: Tensor) -> None:
+    def _regrow(self, batch: list[str], unseen: Tensor, final: bool) -> None:
+        settings = TreeSettings(
+            self.trees_per_draw, self.min_samples_leaf, self.max_features, self.max_samples
+        )
+        evidence = []
+        for name in batch:
+            term = self._terms[name]
+            targets = self._residuals[:, term.rows].mean((0, 2))
+            evidence.append(term.grow(targets, unseen[term.rows], settings, final, self._rng))
+            self._trees[name] = term.trees
+        for name in batch:
+            self._terms[name].shrink(np.sum(evidence, axis=0), final, self._rng)
+
+    def _weigh_groups(self, noise: CellNoise) -> None:
         """Count a noisy group's rows less in g_s, or one wild reward there would move the background."""
         design = self._design
-        if not design.shared or design.counts[0].sum() < 2:
-            return
-        groups = [residuals[design.group_rows(group)] for group in range(design.n_components)]
-        variances = np.array([own.var(correction=0).item() if len(own) else 0 for own in groups]) + 1e-30
-        shares = (_NOISIER * variances[0] / variances).clip(1e-3, 1)
-        precisions = None if shares.min() == 1 else design.tensor(shares.repeat(design.counts.sum(1))).float()
+        sizes = design.counts.sum(1)
+        variances = (design.counts * noise.pooled).sum(1) / sizes.clip(1) + 1e-30
+        usual = variances[0] if sizes[0] else np.median(variances[sizes > 0])
+        shares = (_NOISIER * usual / variances).clip(1e-3, 1)
+        precisions = None if shares.min() == 1 else by_row(design, shares[:, None]).float()
         for term in self._terms.values():
             if term.is_shared:
                 term.weigh(precisions)
 
-    def tune(self, targets: Tensor, final: bool) -> None:
-        self._state["centre"], self._state["unit"] = location_and_scale(self._design, targets)
+    def _perturb(self, residuals: Tensor) -> None:
+        """Give each draw its twicing, the noise that the rows do not show, and its draw from the prior."""
+        design, noise = self._design, CellNoise.of(self._design, residuals)
+        shifts = self._residuals.normal_(generator=device_generator(self._rng, residuals.device))
+        shifts.mul_(by_row(design, noise.unseen).sqrt().float()[:, None])
+        shifts.addcmul_(to_blocks(design.twicing.float(), BLOCKS)[:, None], residuals[:, None])
+        variances = by_row(design, noise.pooled).float()
         for term in self._terms.values():
-            term.bias_correction = 0.0
+            term.perturb(shifts[:, term.rows], variances[term.rows], self._rng)
+
+    def tune(self, targets: Tensor, final: bool) -> None:
+        centre, unit = self._state["centre"], self._state["unit"] = location_and_scale(self._design, targets)
+        for term in self._terms.values():
+            term.shift = 0.0
         # New splits should chase what the other forests cannot explain, not how far the targets moved.
-        residuals = targets
+        residuals = (targets - centre) / unit
         for _ in range(_SETTLING_SWEEPS if self._trees else 0):
             residuals = self._sweep(targets).mean((0, 2))
-        self._weigh_groups(residuals)
-        self._sweep(targets, regrow=True, final=final)
+        for term in self._terms.values():
+            if term is not (state := self._terms[f"state_{term.component}"]):
+                term.hand_over(state)
+        noise = CellNoise.of(self._design, residuals)
+        self._weigh_groups(noise)
+        unseen = by_row(self._design, noise.unseen)
+        self._sweep(targets, lambda batch: self._regrow(batch, unseen, final))
         for _ in range(_SETTLING_SWEEPS):
             residuals = self._sweep(targets).mean((0, 2))
-        for term in self._terms.values():
-            term.correct_bias(to_blocks(self._design.twicing.float(), BLOCKS), residuals[term.rows])
+        self._perturb(residuals)
 
     def refit(self, targets: Tensor) -> None:
         self._sweep(targets)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import pytest
@@ -7,8 +8,12 @@ from numpy.testing import assert_allclose
 from sklearn.tree import DecisionTreeRegressor
 from support import cells, regress, regression_design
 
+import nested_q as nq
+from benchmarks.problems import RareEvent
 from nested_q.approximators import RandomForest
+from nested_q.approximators._cell_noise import CellNoise
 from nested_q.approximators._trees import Hierarchy, Trees
+from nested_q.approximators.base import Factor
 
 
 def test_frozen_trees_partition_and_sum_as_scikit_learns_do():
@@ -47,3 +52,66 @@ def test_the_bootstrap_of_a_mean_has_its_standard_error():
     # Filling each tree from half of the rows adds a little.
     assert 0.95 < draws.std().item() / (y.std() / 20) < 1.25
     assert "bootstrap" in model.method
+
+
+def spread_of_contrast(n, seed):
+    """Of two actions that do not differ, over the standard error of a difference of two means."""
+    groups, actions = cells([n], 2)
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-1, 1, (2 * n, 2))
+    y = 2 * x[:, 0] + rng.standard_normal(2 * n)
+    model = regress(RandomForest(4), regression_design(x, actions, groups, 64), y, refits=3)
+    return model.predict(torch.tensor(x[:50]), 0).diff().std(0).mean().item() / np.sqrt(2 / n)
+
+
+def test_actions_that_seem_alike_are_not_known_to_be():
+    assert all(0.7 < spread_of_contrast(300, seed) < 6 for seed in range(4))
+
+
+def test_no_draw_makes_two_groups_exactly_alike():
+    groups, actions = cells([150, 30], 2)
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((360, 1))
+    model = regress(RandomForest(4), regression_design(x, actions, groups, 64), rng.normal(x[:, 0]), refits=3)
+    draws = model.predict(torch.zeros(1, 1).double(), 1)
+    assert len(draws.unique()) == draws.numel()
+    lower, upper = np.quantile(draws, [0.25, 0.75])
+    assert -0.3 < lower < 0 < upper < 0.3
+
+
+def test_a_small_group_with_no_event_is_no_surer_than_the_background():
+    problem = RareEvent()
+    samples = map(problem.sample, count(1000))
+    data = next(data for data in samples if not data.rewards[data.groups == 1].any())
+    model, states = nq.NFQI(RandomForest(4)).fit(data), problem.queries()
+    assert model.posterior(states, 1).sd.mean() > model.posterior(states, 0).sd.mean()
+    lower, upper = model.posterior(states, 1).interval(0.9)
+    assert np.all((lower < problem.optimal_q(states, 1)) & (problem.optimal_q(states, 1) < upper))
+    lower, upper = model.group_difference(states).interval(0.9)
+    assert np.all((lower < 0) & (upper > 0))
+
+
+def test_exchangeable_groups_shrink_as_in_a_mixed_model():
+    groups, actions = cells([0] + [8] * 16, 1)
+    rng = np.random.default_rng(0)
+    y = rng.normal(5 + rng.normal(0, 0.5, 17)[groups])
+    design = regression_design(np.zeros((len(y), 1)), actions, groups, 128)
+    model = regress(RandomForest(4), replace(design, factors=(Factor(np.arange(17), True),)), y, refits=3)
+    shared, *own = (model.predict(torch.zeros(1, 1).double(), k).mean().item() for k in range(17))
+    by_group = y.reshape(16, 8)
+    means = by_group.mean(1)
+    kept = 1 - by_group.var(1, ddof=1).mean() / 8 / means.var(ddof=1)
+    assert shared == pytest.approx(y.mean(), abs=0.1)
+    assert_allclose(shared + np.array(own), y.mean() + kept * (means - y.mean()), atol=0.25)
+    assert np.polyfit(means, own, 1)[0] == pytest.approx(kept, abs=0.15)
+
+
+def test_a_cells_noise_is_its_own_where_it_has_many_rows_and_pooled_where_it_has_few():
+    groups, actions = cells([4000, 2000, 2], 1)
+    residuals = np.random.default_rng(0).normal(0, np.array([2, 1, 0])[groups])
+    design = regression_design(np.zeros((len(groups), 1)), actions, groups, 2)
+    noise = CellNoise.of(design, torch.tensor(residuals))
+    # The rows' variance is 3, and the two equal rows have one degree of freedom against eight, twice over.
+    borrowed = 3 * (8 / 9) ** 2
+    assert_allclose(noise.pooled[:, 0], [4, 1, borrowed], rtol=0.05)
+    assert_allclose(noise.unseen[:, 0], [0, 0, borrowed], atol=0.02, rtol=0.05)
