@@ -70,6 +70,8 @@ class Design:
     """The columns whose levels make up an action. Without any, the actions are unrelated labels."""
     factors: tuple[Factor, ...] = ()
     """By default one, whose background is group 0."""
+    horizon: float = 1.0
+    """How many times a difference in level adds up, where each refit's targets hold the last one's values."""
     coding: Coding | None = None
     """How the inputs were made from the user's columns, if they were."""
 

@@ -23,8 +23,9 @@ def describe_priors(stated: priors.Priors | None) -> dict[str, str]:
         "shared level": f"Normal(the targets' mean, {priors.INTERCEPT_SCALE:g} u)",
         "shared_scale": f"HalfNormal({priors.SHARED_PRIOR:g} u)",
         "group_scale": (
-            f"{slab}\nor, for a foreground group with probability {priors.ALIKE:g}, HalfCauchy("
-            f"{priors.SPIKE_LEVEL:g} u) for its level and HalfCauchy({priors.SPIKE:g} u) for its other terms"
+            f"{slab}; or, for a foreground group, with probability {priors.ALIKE_PER_TERM:.2g}^terms,\n"
+            f"HalfCauchy({priors.SPIKE_LEVEL:g} u) for its level "
+            f"and HalfCauchy({priors.SPIKE:g} u) for the rest"
         ),
         "noise": f"HalfNormal({priors.NOISE_PRIOR:g} u)",
         "noise_ratio": f"LogNormal(0, {priors.NOISE_RATIO_PRIOR:g})",

@@ -32,11 +32,11 @@ NOISE_RATIO_PRIOR = 0.5
 NOISE_FLOOR = 1e-3
 
 
-ALIKE = 0.5
-"""The prior probability of the spike."""
-SPIKE_LEVEL, SPIKE = 0.3, 0.05
-"""Half-Cauchy scales, set on the `difference` problems. The level's is wider, since a difference in level
-that is too small to detect in one regression still adds up over the iterations."""
+ALIKE_PER_TERM = 1 / 3
+"""The spike's prior probability is this to the power of a group's terms: each adds to its Bayes factor."""
+SPIKE_LEVEL, SPIKE = 0.15, 0.05
+"""Half-Cauchy scales. The level's is wider, since a difference in level that is too small to detect in one
+regression still adds up over the iterations. All three were set on `difference 0` and `difference 0.2`."""
 _POOLING_ROWS = 4
 """The normal rows that the pooled variance counts for, beside a group's own. Set on `rare event`."""
 
@@ -164,7 +164,8 @@ class ScalePrior:
         if not (self.has_spike and len(self.foreground)) or "group_scale" in self.stated:
             return None
         spike = dist.HalfCauchy(on_cpu([SPIKE_LEVEL] + [SPIKE] * (self.n_terms - 1)), validate_args=False)
-        return SpikeAndSlab(ALIKE, spike, self._priors["group_scale"])
+        n_fitted = max(1, int(self.terms.is_fitted(self.design)[-1].sum()))
+        return SpikeAndSlab(max(ALIKE_PER_TERM**n_fitted, 1e-300), spike, self._priors["group_scale"])
 
     @property
     def n_terms(self) -> int:

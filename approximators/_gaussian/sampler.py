@@ -31,6 +31,18 @@ def _within_correlation(residuals: Tensor, clusters: NDArray[np.int64]) -> float
     return float(np.clip((ratio - 1) * len(clusters) / (sizes @ (sizes - 1)), 0, 1))
 
 
+def _widening(regression: Regression, scales: Scales) -> Tensor:
+    """(component, term) multiples of the groups' draws from the prior.
+
+    A term that adds up h times over the refits is shrunk, at their fixed point, as by a prior of h times the
+    variance, so its draws must have that variance too. For a level h is the horizon. For the state it lies
+    between 1 and that, and their geometric mean stands in.
+    """
+    widening, horizon = torch.ones_like(scales.prior[0]), regression.design.horizon
+    widening[1:, 0], widening[1:, 1 : len(regression.terms.names)] = horizon**0.5, horizon**0.25
+    return widening
+
+
 def prior_coefficients(
     regression: Regression, scales: Scales, targets: Tensor, rng: np.random.Generator
 ) -> Tensor:
@@ -81,8 +93,9 @@ class RandomizeThenOptimize:
                 design.n_draws, *shape, generator=generator, dtype=torch.float32, device=targets.device
             )
 
+        widening = _widening(regression, scales).flatten()
         self._prior_draws = [
-            self._by_sample(normal(*tier.scales.shape).double()) for tier in self._factor.tiers
+            self._by_sample(normal(*tier.scales.shape) * widening[tier.scales]) for tier in self._factor.tiers
         ]
         noise_sd = per_draw(scales.noise, design.n_draws).to(precision)
 

@@ -29,8 +29,9 @@ class StateTerms(NamedTuple):
 
     def is_fitted(self, design: Design) -> NDArray[np.bool_]:
         """(component, term of the whole model)"""
-        fitted = np.ones((design.n_components, design.action_basis.n_parts, len(self.names)), dtype=bool)
-        fitted[0] = design.shared
+        basis = design.action_basis
+        fitted = np.zeros((design.n_components, basis.n_parts, len(self.names)), dtype=bool)
+        fitted[not design.shared :, basis.whole_parts] = True
         fitted[1:] &= self.by_group
         fitted[:, 1:] &= self.by_action
         return fitted.reshape(design.n_components, -1)

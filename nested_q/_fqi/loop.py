@@ -14,7 +14,7 @@ from . import guard
 from .backups import Backup
 from .extrapolation import Anderson
 from .problem import Problem
-from .stopping import Step, StoppingRule, logged_horizon, tuning_times
+from .stopping import Step, StoppingRule, tuning_times
 from .values import NextValues
 
 
@@ -48,7 +48,7 @@ class Loop:
         resume: bool = False,
     ) -> None:
         (approximator.resume if resume else approximator.prepare)(problem.design, rng)
-        times = [0] if resume else tuning_times(approximator.tunings, logged_horizon(problem), max_iter)
+        times = [0] if resume else tuning_times(approximator.tunings, problem.design.horizon, max_iter)
         self._approximator = approximator
         self._values = NextValues(problem, backup)
         self._extrapolation = Anderson(problem.horizon)

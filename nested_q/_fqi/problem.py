@@ -59,7 +59,9 @@ def build_problem(
     """`offset` holds the earlier phases. `start` adds this phase's fit to other rows, to go on from."""
     order, precision = rows.order(phase), setup.precision
     rows = rows[order]
-    design = replace(rows.design(phase, offset, setup.q_range), precision=precision)
+    # How many steps a change takes to fade under the logged policy, whose episodes may end early.
+    logged_horizon = 1 / max(1 - setup.gamma * float(rows.continues.mean()), 1 / setup.horizon)
+    design = replace(rows.design(phase, offset, setup.q_range), precision=precision, horizon=logged_horizon)
     kept, of_row = _distinct_next_states(rows)
     fitted_as, groups, states = rows.fitted_as(phase)[kept], rows.groups[kept], rows.next_states[kept]
 

@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from .._tables.schema import Scaler
 from .._utils.arrays import Array, Codes
 from ..approximators._actions import ActionColumn
+from ..approximators._coding import Coding, Column
 from ..approximators.base import Design
 from ..transitions import Transitions
 from ..transitions._episodes import filled_next_states
@@ -111,6 +113,18 @@ class Rows:
             twicing=2 * draw_quantiles(q.n_draws, inputs),
             shared=phase.shared,
             factors=phase.factors,
+            coding=_coding(q.scaler),
             action_columns=self.action_columns,
             bounds=bounds if phase.shared else None,
         )
+
+
+def _coding(scaler: Scaler) -> Coding:
+    def plain(level: object) -> bool | int | float | str:
+        level = level.item() if isinstance(level, np.generic) else level
+        return level if isinstance(level, int | float) else str(level)
+
+    columns = [
+        Column(str(c.name), None if c.levels is None else tuple(map(plain, c.levels))) for c in scaler.columns
+    ]
+    return Coding(tuple(columns), tuple(scaler.mean.tolist()), tuple(scaler.inverse_scale.tolist()))

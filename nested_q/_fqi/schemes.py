@@ -84,7 +84,8 @@ def _by_level(name: str, grouping: Grouping, shared: bool) -> Phase:
         shared,
         tuple(level_components),
         tuple(
-            Factor(own, not c.has_background) for own, c in zip(in_design.T, grouping.columns, strict=True)
+            Factor(own, not c.has_background, "group" if c.name is None else str(c.name))
+            for own, c in zip(in_design.T, grouping.columns, strict=True)
         ),
     )
 

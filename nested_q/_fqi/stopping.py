@@ -36,11 +36,6 @@ def default_max_iter(horizon: float) -> int:
     return min(5000, round(20 * horizon) + 50)
 
 
-def logged_horizon(problem: Problem) -> float:
-    """How many steps a change takes to fade under the logged policy, whose episodes may end early."""
-    return 1 / max(1 - problem.discounts.mean().item(), 1 / problem.horizon)
-
-
 def tuning_times(tunings: int, horizon: float, max_iter: int) -> list[int]:
     """At the start, then ever more rarely until the targets have nearly settled."""
     last = min(2 * horizon, max_iter // 2)
@@ -63,7 +58,7 @@ class StoppingRule:
         self._largest = problem.rewards.abs().max().item()
         # Where episodes end, a change fades sooner than γ alone would have it, if later than under the
         # logged policy. On the ward it took 12 to 45 steps, between horizons of 15 and 100.
-        self._fading = math.sqrt(problem.horizon * logged_horizon(problem))
+        self._fading = math.sqrt(problem.horizon * problem.design.horizon)
         groups = problem.next_states.groups
         self._n_groups, self._groups = problem.design.n_groups, problem.design.tensor(groups).long()
         self._shares = problem.design.tensor(1 / np.bincount(groups)[groups])

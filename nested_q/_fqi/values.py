@@ -17,7 +17,6 @@ from . import bellman
 from .backups import Backup
 from .guard import RangeGuard
 from .problem import Problem
-from .stopping import logged_horizon
 
 _SPREADS_PER_UNIT = 10
 """The default tolerance is then a tenth of a posterior deviation: the Monte Carlo error of 100 draws."""
@@ -135,4 +134,4 @@ class NextValues:
         per_step = _SPREADS_PER_UNIT * discounts * (guarded if of_row is None else guarded[of_row])
         groups = map(problem.design.group_rows, range(problem.design.n_groups))
         shifts = [per_step[rows].mean().abs() for rows in groups if rows.start < rows.stop]
-        return torch.stack(shifts).max().item() * logged_horizon(problem)
+        return torch.stack(shifts).max().item() * problem.design.horizon

@@ -21,10 +21,12 @@ from ._options import (
     model_options,
     names,
     rule_options,
+    table_format,
     table_options,
     table_output,
 )
 from ._reproduce import reproduce
+from ._rules import different_rules
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -58,9 +60,27 @@ def main() -> None:
 )
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The model file to write.")
 @click.option("--checkpoint", type=Path, metavar="FILE", help="Keep the work here, and resume from it.")
-def fit(approximator: str, level: float, out: Path, checkpoint: Path | None, **options: Any) -> None:
+@click.option(
+    "--coefficients",
+    type=Path,
+    metavar="FILE",
+    callback=table_format,
+    help="A table to write, of the linear class's coefficients and variance components.",
+)
+def fit(
+    approximator: str,
+    level: float,
+    out: Path,
+    checkpoint: Path | None,
+    coefficients: Path | None,
+    **options: Any,
+) -> None:
     """Fit a model to a TABLE with one row per decision."""
-    check_outputs([out, checkpoint], options["table"])
+    check_outputs([out, checkpoint, coefficients], options["table"])
+    if coefficients is not None and approximator != "linear":
+        raise click.UsageError("--coefficients needs --approximator linear.")
+    from .._tables.labels import as_text
+    from .._tables.writing import write_table
     from ._inputs import data_and_models
     from ._report import describe_fit
 
@@ -68,6 +88,10 @@ def fit(approximator: str, level: float, out: Path, checkpoint: Path | None, **o
     model = models[approximator].fit(data, checkpoint=checkpoint)
     model.save(out)
     click.echo(f"{describe_fit(model, data, level)}\n\nWrote {out}")
+    if coefficients is not None:
+        table = model.coefficients(level).reset_index()
+        write_table(coefficients, [table.assign(action=table["action"].map(as_text))])
+        click.echo(f"Wrote {coefficients}")
 
 
 def _approximators(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -244,4 +268,5 @@ def demo(seed: int, out: Path) -> None:
 
 main.add_command(evaluate)
 main.add_command(mimic)
+main.add_command(different_rules)
 main.add_command(reproduce)

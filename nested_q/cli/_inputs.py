@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -10,18 +11,28 @@ from typing import Any
 
 import click
 import pandas as pd
+import torch
 
 from .._tables.columns import listed, pick, plain
 from .._tables.labels import are_combinations, as_text, find
 from .._tables.reading import Format, read_table
 from .._utils.classes import approximator
+from ..approximators.base import Approximator
 from ..model import NFQI
 from ..model._settings import check_settings
+from ..model._settings_json import DISTRIBUTIONS, build_distribution
 from ..transitions import Transitions
 from ..transitions._long import as_list
 
 _NEEDED = ("episode", "time", "state", "action", "reward")
 _SINGLE_COLUMNS = ("episode", "time", "action", "reward", "terminal", "subject")
+_CLASS_OPTIONS = {
+    "formula": "--formula",
+    "by_group": "--by-group",
+    "by_action": "--by-action",
+    "kernel": "--kernel",
+    "priors": "--prior",
+}
 
 
 def label_in(known: Iterable[Any] | None, typed: str | None) -> Any:
@@ -160,10 +171,46 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     )
 
 
+def _priors(typed: Sequence[str]) -> dict[str, Any]:
+    priors = {}
+    for text in typed:
+        parts = re.fullmatch(r"(\w+)=(\w+)\((.+)\)", text.replace(" ", ""))
+        name, kind, numbers = parts.groups() if parts else ("", "", "")
+        try:
+            if len(numbers.split(",")) != len(DISTRIBUTIONS.get(kind, ())):
+                raise ValueError
+            prior = build_distribution(kind, list(map(float, numbers.split(","))), torch.float64)
+        except ValueError:
+            known = ", ".join(f"{kind}({', '.join(arguments)})" for kind, arguments in DISTRIBUTIONS.items())
+            raise click.UsageError(
+                f"--prior {text!r} must be like 'group_scale=HalfNormal(0.1)', "
+                f"with valid numbers in one of {known}."
+            ) from None
+        if priors.setdefault(name, prior) is not prior:
+            raise click.UsageError(f"--prior gives {name} twice.")
+    return priors
+
+
+def _approximators(names: Sequence[str], options: dict[str, Any]) -> dict[str, Approximator]:
+    """Each takes those of the classes' options that it has."""
+    approximators = {name: approximator(name) for name in names}
+    options["priors"] = _priors(options["priors"]) or None
+    for setting, flag in _CLASS_OPTIONS.items():
+        if (value := options.pop(setting)) is not None:
+            takers = [one for one in approximators.values() if setting in one.get_params()]
+            if not takers:
+                raise click.UsageError(f"{flag} does not apply to --approximator {','.join(names)}.")
+            for one in takers:
+                one.set_params(
+                    **{setting: value}
+                ).describe()  # Refuses a bad setting before the table is read.
+    return approximators
+
+
 def data_and_models(
     approximators: list[str], table: Path, **options: Any
 ) -> tuple[Transitions, dict[str, NFQI]]:
-    models = {name: NFQI(approximator(name)) for name in approximators}
+    models = {name: NFQI(one) for name, one in _approximators(approximators, options).items()}
     settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
     for model in models.values():
         check_settings(model.set_params(**settings).get_params(deep=False))

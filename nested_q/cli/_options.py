@@ -84,7 +84,25 @@ seed_option = click.option(
     "--seed", type=click.IntRange(0), default=0, help="The same seed gives the same result."
 )
 device_option = click.option("--device", default="auto", help="auto, cpu or cuda.")
+class_options = with_options(
+    click.option("--formula", help="The linear class's state terms, as in 'bs(k, df=5) + age * urine'."),
+    click.option(
+        "--by-group", metavar="TERMS", help="Those of its terms that vary by group; 1 for no slope."
+    ),
+    click.option("--by-action", metavar="TERMS", help="Those of its terms that vary by action."),
+    click.option(
+        "--kernel", type=click.Choice(["matern52", "matern32", "rbf"]), help="The Gaussian process's."
+    ),
+    click.option(
+        "--prior",
+        "priors",
+        multiple=True,
+        metavar="NAME=DISTRIBUTION",
+        help="As in 'group_scale=HalfNormal(0.1)', for any class but the forest. May be repeated.",
+    ),
+)
 model_options = with_options(
+    class_options,
     click.option(
         "--scheme", default="joint", help="joint, two-stage, background-first, pooled, separate or transfer."
     ),
@@ -141,7 +159,7 @@ rule_options = with_options(
 )
 
 
-def _table_format(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+def table_format(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
     from .._tables.writing import check_format
 
     if path is not None:
@@ -152,7 +170,7 @@ def _table_format(_context: click.Context, _option: click.Parameter, path: Path 
 def table_output(required: bool = True) -> Decorator:
     text = "The table to write, in the format that its name asks for."
     return click.option(
-        "--out", required=required, type=Path, metavar="FILE", callback=_table_format, help=text
+        "--out", required=required, type=Path, metavar="FILE", callback=table_format, help=text
     )
 
 

@@ -10,6 +10,8 @@ from .._tables.groups import Grouping
 from .._tables.labels import as_text
 from .._utils.files import replacing
 from ..model import NFQI
+from ..model._estimator import fitted
+from ..model._prior import describe
 from ..transitions import Transitions
 
 
@@ -50,6 +52,7 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
         f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma:g}\n"
         f"{outcome} after {len(model.history_)} iterations "
         f"(error {last['error']:.2g}, tolerance {model.tol:g})",
+        *describe(fitted(model).settings, None),
         f"{values.attrs['value']}, from the episodes' first states\n"
         "This is the model's own claim. For the gain over the logged policy, use evaluate: its values count "
         "a fixed number of steps, and cannot be compared with these.\n"

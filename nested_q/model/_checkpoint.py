@@ -21,7 +21,7 @@ from .._utils.files import check_writable, replacing
 from ..errors import FitWarning, ModelFileError
 from ..transitions import Transitions
 from ._fitting import Fitting
-from ._settings_json import encode
+from ._settings_json import fingerprint
 
 _MAGIC = b"nested-q checkpoint\n"
 _INTERVAL = 30.0
@@ -40,7 +40,7 @@ class Checkpoint:
         # "auto" differs between machines, so the file names the device that the work is really on.
         self._is_auto, self._device = settings["device"] == "auto", resolve_device(settings["device"])
         described = repr(
-            [version("nested-q"), torch.__version__, data.schema, encode({**settings, "device": None})]
+            [version("nested-q"), torch.__version__, data.schema, fingerprint({**settings, "device": None})]
         )
         self._key = joblib.hash([described, arrays], "sha1").encode()
         self._due = time.monotonic()

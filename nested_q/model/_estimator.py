@@ -31,9 +31,11 @@ from ..transitions._checks import check_data
 from ..transitions._fingerprints import fingerprints
 from . import _storage
 from ._checkpoint import Checkpoint
+from ._coefficients import coefficient_table
 from ._diagnostics import diagnose
 from ._fitted import Fitted
 from ._fitting import Fitting, HistoryRecord, set_up
+from ._prior import describe, draw_prior
 from ._settings import check_settings
 
 
@@ -75,6 +77,7 @@ class NFQI(BaseEstimator):
 
     Attributes:
         actions_, groups_: The user's labels; any background group comes first.
+        approximator_: The fitted clone. In a scheme of several phases, that of the first.
         history_: One line per iteration; `chosen` marks the one that each phase kept.
         converged_: Whether those met `tol`.
         dynamics_error_: The dynamics' error on held-out episodes, by group and quantity; None without.
@@ -135,9 +138,7 @@ class NFQI(BaseEstimator):
                 after an interruption, to the same result. It is removed when the fit is done.
         """
         # Check.
-        check_settings(self.get_params(deep=False))
-        check_data(data, self.gamma)
-        settings = clone(self).get_params(deep=False)
+        settings = self._checked_settings(data)
         saved = None if checkpoint is None else Checkpoint(checkpoint, settings, data)
         with fitting_context():
             # Encode the data, once for all phases.
@@ -160,6 +161,32 @@ class NFQI(BaseEstimator):
         for caution in dict.fromkeys(fitting.cautions):
             warnings.warn(caution, FitWarning, stacklevel=2)
         return self
+
+    def _checked_settings(self, data: Transitions) -> dict[str, Any]:
+        """A copy, which a later `set_params` cannot change."""
+        check_settings(self.get_params(deep=False))
+        check_data(data, self.gamma)
+        return clone(self).get_params(deep=False)
+
+    def prior_predictive(self, data: Transitions, states: Any = None, group: Any = None) -> Posterior:
+        """Joint draws of Q under the prior. It needs no fit, and changes none.
+
+        Args:
+            data: Gives the columns, actions and groups, and the rewards' mean and spread as units.
+            states: With `group`, as for `posterior`. None takes the first state of each episode.
+        """
+        prior = draw_prior(data, self._checked_settings(data))
+        if states is None:
+            first = data.schema.decode(data.states[data.starts], data.index[data.starts])
+            logged = data.schema.grouping.decode(data.groups[data.starts], first.index)
+            states, group = first, logged if group is None else group
+        prior, parsed = prior.locate(states, group)
+        return replace(prior.posterior(*parsed), method="draws from the prior")
+
+    def __str__(self) -> str:
+        """The settings, the terms and the priors."""
+        fit = getattr(self, "_fit", None)
+        return "\n\n".join([repr(self), *describe(fit.settings if fit else self.get_params(deep=False), fit)])
 
     @contextmanager
     def _reporter(
@@ -187,6 +214,10 @@ class NFQI(BaseEstimator):
     @property
     def _schema(self) -> Schema:
         return fitted(self).schema
+
+    @property
+    def approximator_(self) -> Any:
+        return fitted(self).q.phases[0][1]
 
     @property
     def actions_(self) -> tuple[Any, ...]:
@@ -268,6 +299,14 @@ class NFQI(BaseEstimator):
         fit, logged = fitted(self).locate_logged(data)
         return fit.summary(logged, data.starts, level)
 
+    def coefficients(self, level: float = 0.9) -> pd.DataFrame:
+        """The coefficients of Q and its variance components, in the data's units, for `HierarchicalLinear`.
+
+        A "coefficient" is the shared one or what a group adds to it. An "sd" is the prior standard deviation
+        of what groups add, and "correlation" that of their intercepts and slopes. "noise" is the residuals'.
+        """
+        return coefficient_table(fitted(self), level)
+
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
         return fitted(self).q.parameters(self.actions_)
 
@@ -280,11 +319,14 @@ class NFQI(BaseEstimator):
         return _arviz.export(parameters, {"method": fitted(self).method})
 
     def regression_diagnostics(self) -> pd.DataFrame:
-        """R-hat and ESS of the NUTS chains behind the regression's scales. They say nothing about Q."""
-        chains = self._parameters().get("regression")
-        if chains is None:
+        """R-hat, ESS and divergences of the NUTS chains behind the regression's scales, and not behind Q."""
+        parameters = self._parameters()
+        if "regression" not in parameters:
             raise ValueError("This fit ran no chains. Use HierarchicalLinear(inference='nuts').")
-        return _arviz.chain_diagnostics(chains).rename_axis("regression parameter (not Q)")
+        table = _arviz.chain_diagnostics(parameters["regression"]).rename_axis("regression parameter (not Q)")
+        if stats := parameters.get("regression_stats"):  # Files of format 1 have none.
+            table["divergences"] = sum(int(diverging.draws.sum()) for diverging in stats.values())
+        return table
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to a file, which replaces any old one only when it is complete."""
@@ -301,7 +343,7 @@ def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence
     """Read a saved model. No code in the file is run.
 
     Args:
-        classes: Your own approximator or basis classes that the model uses.
+        classes: Your own approximator, basis, kernel or module classes that the model uses.
     """
     contents = _storage.read(path, resolve_device(device), classes)
     model = clone(NFQI(**{**contents.settings, "device": device}))

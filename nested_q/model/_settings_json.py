@@ -31,8 +31,7 @@ _BASES = (
     preprocessing.SplineTransformer,
     preprocessing.StandardScaler,
 )
-_DISTRIBUTIONS = {
-    "Beta": ("concentration1", "concentration0"),
+DISTRIBUTIONS = {
     "Chi2": ("df",),
     "Exponential": ("rate",),
     "FisherSnedecor": ("df1", "df2"),
@@ -41,7 +40,6 @@ _DISTRIBUTIONS = {
     "HalfNormal": ("scale",),
     "InverseGamma": ("concentration", "rate"),
     "LogNormal": ("loc", "scale"),
-    "Pareto": ("scale", "alpha"),
     "Weibull": ("scale", "concentration"),
 }
 """Those that suit a scale, and their arguments."""
@@ -107,7 +105,7 @@ def decode(value: Any, classes: Sequence[type]) -> Any:
 
             return decode_module(encoded, classes)
         case {"distribution": [name, arguments, is_double]}:
-            return _decode_distribution(name, arguments, torch.float64 if is_double else torch.float32)
+            return build_distribution(name, arguments, torch.float64 if is_double else torch.float32)
         case {"estimator": [name, encoded]}:
             settings = decode(encoded, classes)
             _refuse_cache(settings)
@@ -131,22 +129,22 @@ def _encode_distribution(distribution: torch.distributions.Distribution) -> list
     name = type(distribution).__name__
     standard = [getattr(library, name, None) for library in (torch.distributions, pyro.distributions)]
     if (
-        name not in _DISTRIBUTIONS
+        name not in DISTRIBUTIONS
         or type(distribution) not in standard
         or distribution.batch_shape.numel() != 1
     ):
         raise ModelFileError(
             f"A model file cannot hold the distribution {distribution!r}. Use one of Pyro's "
-            f"{', '.join(_DISTRIBUTIONS)}, with a single number for each argument."
+            f"{', '.join(DISTRIBUTIONS)}, with a single number for each argument."
         )
-    arguments = [getattr(distribution, argument) for argument in _DISTRIBUTIONS[name]]
+    arguments = [getattr(distribution, argument) for argument in DISTRIBUTIONS[name]]
     return [name, [argument.item() for argument in arguments], arguments[0].dtype == torch.float64]
 
 
-def _decode_distribution(name: str, arguments: list[float], dtype: torch.dtype) -> Any:
+def build_distribution(name: str, arguments: list[float], dtype: torch.dtype) -> Any:
     import pyro.distributions
 
-    if name not in _DISTRIBUTIONS:
+    if name not in DISTRIBUTIONS:
         raise ModelFileError(f"It uses the distribution {name}, which this version does not build.")
     return getattr(pyro.distributions, name)(*torch.tensor(arguments, dtype=dtype, device="cpu"))
 

@@ -21,6 +21,7 @@ from .._fqi.stopping import default_max_iter
 from .._tables.schema import StateColumn
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators._checks import check_draws
+from ..approximators._coding import TIME_LEFT
 from ..approximators._resampling import bootstrap_weights
 from ..approximators.base import Approximator
 from ..transitions import Transitions
@@ -41,7 +42,7 @@ def _timed(log: Log) -> Transitions:
     data = log.data
     return replace(
         data,
-        schema=replace(data.schema, columns=(*data.schema.columns, StateColumn("time left"))),
+        schema=replace(data.schema, columns=(*data.schema.columns, StateColumn(TIME_LEFT))),
         states=np.c_[data.states, log.time_left()],
         next_states=np.c_[data.next_states, log.time_left(ahead=1)],
     )

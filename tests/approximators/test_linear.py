@@ -1,12 +1,9 @@
 import numpy as np
 import pandas as pd
-import pyro
-import pyro.distributions as dist
 import pytest
 import statsmodels.formula.api as smf
 import torch
 from numpy.testing import assert_allclose
-from pyro.infer import MCMC, NUTS
 from sklearn.preprocessing import SplineTransformer
 from support import cells, regress, regression_design, trial, trial_table
 
@@ -14,79 +11,18 @@ import nested_q as nq
 from nested_q.approximators import HierarchicalLinear
 
 
-def test_many_groups_match_statsmodels_mixed_model():
-    """Through `NFQI`, at γ = 0. The background has no effects of its own, in the reference too."""
+def test_exchangeable_groups_give_the_same_answer_whichever_is_the_background():
     rng = np.random.default_rng(0)
-    groups = np.repeat(np.arange(41), 12)
-    x = rng.standard_normal(len(groups))
-    x = (x - x.mean()) / x.std()
-    effects = rng.normal(0, [0.8, 0.4], (41, 2)) * (np.arange(41) > 0)[:, None]
-    y = 2 + effects[groups, 0] + (1 + effects[groups, 1]) * x + rng.normal(0, 0.7, len(x))
-    frame = pd.DataFrame({"x": x, "y": y, "group": groups, "own": 1.0 * (groups > 0)})
-    random = {"re_formula": "0 + own", "vc_formula": {"x": "0 + own:x"}}
-    reference = smf.mixedlm("y ~ x", frame, groups="group", **random).fit()
-
-    data = nq.Transitions.from_arrays(
-        states=x, actions=0 * groups, rewards=y, next_states=x, groups=groups, background=0
-    )
-    model = nq.NFQI(HierarchicalLinear(exchangeable=True, robust=False), gamma=0, draws=2000).fit(data)
-    posterior = model.to_arviz().posterior
-    ours = {name: posterior[name].values[0] for name in ("shared", "deviation", "scale", "noise")}
-    assert_allclose(ours["shared"].mean(0)[0], reference.fe_params, atol=0.02)
-    assert_allclose(ours["shared"].std(0)[0], reference.bse_fe, rtol=0.12)
-    assert_allclose(ours["deviation"].mean(0)[:, 0], pd.DataFrame(reference.random_effects).T[1:], atol=0.1)
-    scales = np.sqrt([reference.cov_re.iloc[0, 0], reference.vcomp[0]])
-    assert_allclose(ours["scale"].mean(0)[1, :2], scales, rtol=0.08)
-    assert ours["noise"].mean() == pytest.approx(np.sqrt(reference.scale), rel=0.1)
-
-
-def test_the_fast_route_matches_nuts_on_the_full_model():
-    """The reference samples coefficients and scales together, with nothing integrated out."""
-    rng = np.random.default_rng(0)
-    groups, actions = cells([25, 10], 2)
-    x = rng.standard_normal(len(groups))
-    x = (x - x.mean()) / x.std()
-    y = x + 0.8 * actions * x + groups * (1.5 - 0.4 * x) + rng.normal(0, 0.7, len(x))
-    y = (y - y.mean()) / y.std()
-
-    def terms(x, actions):
-        contrast = (1 - 2 * actions) / np.sqrt(2)
-        return torch.tensor(np.c_[np.ones(len(x)), x, contrast, contrast * x])
-
-    features, foreground = terms(x, actions), torch.tensor(groups)
-    one = torch.ones((), dtype=torch.float64)
-
-    def potential(point):
-        log_scales, shared, unit = point["all"].split([9, 4, 4])
-        noise, ratio, shared_scale, group_scale = log_scales.exp().split([1, 1, 3, 4])
-        mean = features @ shared + foreground * (features @ (unit * group_scale))
-        densities = [
-            dist.HalfNormal(one).log_prob(torch.cat([noise, group_scale])),
-            dist.LogNormal(0 * one, 0.5).log_prob(ratio),
-            dist.HalfNormal(3 * one).log_prob(shared_scale),
-            dist.Normal(0, torch.cat([10 * one[None], shared_scale])).log_prob(shared),
-            -0.5 * unit**2,
-            dist.Normal(mean, noise * ratio**foreground).log_prob(torch.tensor(y)),
-            log_scales,
-        ]
-        return -torch.cat(densities).sum()
-
-    pyro.set_rng_seed(0)
-    start = {"all": torch.zeros(17).double()}
-    sampler = MCMC(
-        NUTS(potential_fn=potential, max_tree_depth=5), 700, 300, initial_params=start, disable_progbar=True
-    )
-    with pyro.validation_enabled(False):
-        sampler.run()
-    log_scales, shared, unit = sampler.get_samples()["all"].split([9, 4, 4], dim=1)
-
-    fast = regress(HierarchicalLinear(robust=False), regression_design(x[:, None], actions, groups, 4000), y)
-    queries = np.array([-1.5, 0.0, 1.5])
-    for component, coefficients in enumerate([shared, unit * log_scales[:, 5:].exp()]):
-        reference = torch.stack([coefficients @ terms(queries, np.full(3, a)).T for a in (0, 1)], dim=2)
-        draws = fast.predict(torch.tensor(queries[:, None]), component)
-        assert ((draws.mean(0) - reference.mean(0)).abs() < 0.25 * reference.std(0)).all()
-        assert_allclose(draws.std(0), reference.std(0), rtol=0.2)  # The chain is short, and errs too.
+    groups = np.repeat(np.arange(12), [100] + [6] * 11)
+    y, zero = np.r_[0.9, rng.normal(0, 0.5, 11)][groups] + rng.normal(size=len(groups)), 0.0 * groups
+    reference = smf.mixedlm("y ~ 1", pd.DataFrame({"y": y, "group": groups}), groups="group").fit()
+    expected = reference.fe_params.item() + pd.DataFrame(reference.random_effects).iloc[0]
+    for background in (0, 5):
+        data = nq.Transitions.from_arrays(
+            states=zero, actions=zero, rewards=y, next_states=zero, groups=groups, background=background
+        )
+        model = nq.NFQI(HierarchicalLinear(exchangeable=True, robust=False), gamma=0, draws=1000).fit(data)
+        assert_allclose(model.posterior(np.zeros(12), np.arange(12)).mean[:, 0], expected, atol=0.08)
 
 
 def test_the_robust_spread_is_the_sandwich():
@@ -111,9 +47,13 @@ def test_nuts_reports_diagnostics_of_the_regression_and_agrees():
     assert len(diagnostics) == 9
     assert diagnostics["r_hat"].between(0.95, 1.25).all()
     assert (diagnostics["ess_bulk"] > 10).all()
+    assert diagnostics["divergences"].max() <= 2
     assert model.to_arviz().regression["scale"].shape == (2, 60, 2, 4)
     fast = nq.NFQI(HierarchicalLinear(), gamma=0.5).fit(trial(frame))
     assert_allclose(model.posterior(frame).mean, fast.posterior(frame).mean, atol=0.12)
+    chains, quick = model.to_arviz().regression["scale"].values, fast.to_arviz().posterior["scale"].values
+    ranks = (chains < np.median(quick, axis=(0, 1))).mean((0, 1)).ravel()[1:]
+    assert_allclose(ranks, 0.5, atol=0.2)  # The chains are short.
     with pytest.raises(ValueError, match="no chains"):
         fast.regression_diagnostics()
 

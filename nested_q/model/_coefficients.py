@@ -1,0 +1,57 @@
+"""A linear model's coefficients and variance components, as one table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from ..approximators.base import Parameter
+from ..posterior import Draws
+from ._fitted import Fitted
+
+_PLACES = {
+    "coefficient": lambda component, action, feature: (component, action, feature),
+    "sd": lambda source, part, feature: (source, part, feature),
+    "correlation": lambda factor, slope: (factor, "all actions", f"intercept, {slope}"),
+    "noise": lambda group: (str(group), "all actions", "residual"),
+}
+"""From a parameter's axes to the table's group, action and term."""
+
+
+def _lines(parameters: Mapping[str, Parameter], method: str, level: float) -> pd.DataFrame:
+    labels, columns = [], []
+    for name, place in _PLACES.items():
+        if name in parameters:
+            draws, axes = parameters[name]
+            draws = draws.reshape(draws.shape[0] * draws.shape[1], -1)
+            is_kept = draws.any(0)  # Terms that do not vary are left out.
+            if name == "noise":  # So are groups that have the shared noise level.
+                is_kept[1:] = ~np.isclose(draws[:, 1:], draws[:, :1], rtol=1e-9, atol=0).all(0)
+            every = pd.MultiIndex.from_product(
+                [pd.Index(a, dtype=object, tupleize_cols=False) for a in axes.values()]
+            )
+            labels += [(name, *place(*at)) for at in every[is_kept]]
+            columns.append(draws[:, is_kept])
+    index = pd.MultiIndex.from_tuples(labels, names=["parameter", "group", "action", "term"])
+    found = Draws(np.hstack(columns), index, method)
+    lower, upper = interval = found.interval(level)
+    table = pd.DataFrame({"mean": found.mean, "sd": found.sd, "lower": lower, "upper": upper}, index=index)
+    table.attrs = {"interval": interval.description}
+    return table
+
+
+def coefficient_table(fit: Fitted, level: float) -> pd.DataFrame:
+    tables = {}
+    for phase, approximator in fit.q.phases:
+        labels = fit.q.scaler.names, fit.schema.actions, phase.component_labels(fit.q.grouping)
+        parameters = approximator.parameters(*labels).get("posterior", {})
+        if "coefficient" not in parameters:
+            raise ValueError(
+                "This model's file does not hold the coefficients' units. Fit it again, or use to_arviz()."
+                if parameters
+                else f"{type(approximator).__name__} has no coefficients. HierarchicalLinear has."
+            )
+        tables[phase.name] = _lines(parameters, fit.method, level)
+    return pd.concat(tables, names=["phase"]) if len(tables) > 1 else tables.popitem()[1]

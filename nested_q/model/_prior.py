@@ -1,0 +1,66 @@
+"""What a model believes before it is fitted: in words, and as draws of Q."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from textwrap import indent
+from typing import Any
+
+import pandas as pd
+from sklearn.base import clone
+
+from .._fqi.loop import fitting_context
+from ..approximators.base import Approximator
+from ..transitions import Transitions
+from ..transitions._fingerprints import fingerprints
+from ._fitted import Fitted
+from ._fitting import set_up
+
+
+def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
+    """Paragraphs on the terms, the priors and, once fitted, the columns behind them."""
+    approximator, sections = settings["approximator"], {}
+    # Settings are checked by a fit, which says what is wrong with them. Printing must work before that.
+    with suppress(ValueError):
+        sections = approximator.describe() if isinstance(approximator, Approximator) else {}
+    if fit is not None:
+        sections["Fitted to"] = {
+            "state": ", ".join(str(column.name) for column in fit.schema.columns),
+            "actions": str(len(fit.schema.actions)),
+        } | {
+            "groups" if column.name is None else str(column.name): f"{len(column.levels)} levels, "
+            + (f"background {column.levels[0]}" if column.has_background else "exchangeable")
+            for column in fit.q.grouping.columns
+            if len(column.levels) > 1
+        }
+    width = max((len(name) for lines in sections.values() for name in lines), default=0) + 2
+    return [
+        "\n".join(
+            [
+                heading,
+                *(
+                    f"  {name:<{width}}{indent(text, ' ' * (2 + width)).lstrip()}"
+                    for name, text in lines.items()
+                ),
+            ]
+        )
+        for heading, lines in sections.items()
+    ]
+
+
+@fitting_context()
+def draw_prior(data: Transitions, settings: dict[str, Any]) -> Fitted:
+    """The prior of the first regression, whose targets count a constant value for each next state."""
+    setup, rngs = set_up(data, settings | {"dynamics": None})
+    logged, phases = setup.logged_rows(), []
+    for phase, rng in zip(setup.phases, rngs, strict=False):
+        rows, approximator = logged[logged.order(phase)], clone(settings["approximator"])
+        rewards, discounts = rows.rewards[:, 0], setup.gamma * rows.continues[:, 0]
+        targets = rewards + discounts * rewards.mean() / max(1 - discounts.mean(), 1 / setup.horizon)
+        approximator.prepare(rows.design(phase, setup.zero, setup.q_range), rng)
+        approximator.draw_prior(setup.zero.tensor(targets - targets.mean() * (not phase.shared)))
+        phases.append((phase, approximator))
+    q = replace(setup.zero, phases=phases)
+    return Fitted(settings, data.schema, q, pd.DataFrame(), None, fingerprints(data.states, data))
