@@ -15,7 +15,7 @@ from .base import Design
 
 Array = NDArray[np.float64]
 
-_PRIOR_DEGREES = 8.0
+_PRIOR_DEGREES = 20.0
 """Of freedom, that the pooled variance counts for. Set on the rare-event problems of
 benchmarks.calibration."""
 _DOMINANT = 2

@@ -161,11 +161,14 @@ class RandomForest(Approximator):
         shifts = self._residuals.normal_(generator=device_generator(self._rng, residuals.device))
         shifts.mul_(by_row(design, noise.unseen).sqrt().float()[:, None])
         shifts.addcmul_(to_blocks(design.twicing.float(), BLOCKS)[:, None], residuals[:, None])
-        variances = by_row(design, noise.pooled).float()
+        variances = by_row(design, noise.seen + noise.unseen).float()
         for term in self._terms.values():
             term.perturb(shifts[:, term.rows], variances[term.rows], self._rng)
 
     def tune(self, targets: Tensor, final: bool) -> None:
+        if final and not self._trees:
+            # In a first growth, what the later forests will explain passes for noise and hides the evidence.
+            self.tune(targets, final=False)
         centre, unit = self._state["centre"], self._state["unit"] = location_and_scale(self._design, targets)
         for term in self._terms.values():
             term.shift = 0.0

@@ -111,7 +111,7 @@ def test_a_cells_noise_is_its_own_where_it_has_many_rows_and_pooled_where_it_has
     residuals = np.random.default_rng(0).normal(0, np.array([2, 1, 0])[groups])
     design = regression_design(np.zeros((len(groups), 1)), actions, groups, 2)
     noise = CellNoise.of(design, torch.tensor(residuals))
-    # The rows' variance is 3, and the two equal rows have one degree of freedom against eight, twice over.
-    borrowed = 3 * (8 / 9) ** 2
+    # The rows' variance is 3, and the two equal rows have one degree of freedom against 20, twice over.
+    borrowed = 3 * (20 / 21) ** 2
     assert_allclose(noise.pooled[:, 0], [4, 1, borrowed], rtol=0.05)
     assert_allclose(noise.unseen[:, 0], [0, 0, borrowed], atol=0.02, rtol=0.05)
