@@ -11,16 +11,14 @@ import numpy as np
 
 from .._fqi.backups import MAXIMA
 from .._fqi.schemes import SCHEMES
+from ..approximators._backfitting import as_approximator
 from ..approximators._checks import check_draws, check_gamma, require_choice, require_counts, require_number
-from ..approximators.base import Approximator
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
-    approximator, dynamics, q_range = (settings[name] for name in ("approximator", "dynamics", "q_range"))
-    if not isinstance(approximator, Approximator):
-        raise ValueError(f"approximator must be an instance such as GaussianProcess(), not {approximator!r}.")
-    if not isinstance(dynamics, Approximator | None):
-        raise ValueError(f"dynamics must be None or an instance such as GaussianProcess(), not {dynamics!r}.")
+    as_approximator(settings["approximator"])
+    if settings["dynamics"] is not None:
+        as_approximator(settings["dynamics"], "dynamics")
     check_gamma(settings["gamma"])
     require_number("tol", settings["tol"], "a positive number", 0, closed="right")
     deviations = "a number of standard deviations from 0"
@@ -34,7 +32,7 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         require_counts(max_iter=settings["max_iter"])
     if settings["seed"] is not None:
         require_number("seed", settings["seed"], "None or a whole number from 0", 0, kind=Integral)
-    if q_range is not None and not (
+    if (q_range := settings["q_range"]) is not None and not (
         np.shape(q_range) == (2,) and -math.inf < q_range[0] < q_range[1] < math.inf
     ):
         raise ValueError(f"q_range must be finite (low, high) with low < high, not {q_range!r}.")
