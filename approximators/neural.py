@@ -26,6 +26,9 @@ from ._networks import ACTIVATIONS, Network, Trainer, heads
 from .base import Approximator, Design, Size
 
 _HIDDEN = (32, 32)
+_WAVES, _WAVE_VARIANCE, _WAVE_FREQUENCY = 16, 2.0, 1.5
+"""Random Fourier features for each last layer: how many, their variance beside the inputs' 1, and their
+radians per standard deviation. Set on `interactions`. With more inputs than waves they miss what matters."""
 _SCALE_SAMPLES = 4
 """For each body. Set by hand."""
 _MIN_CURVATURE = 0.01
@@ -150,6 +153,10 @@ class BayesianNeural(Approximator):
             self._state["bounds"] = design.tensor(design.bounds)
         weights = [design.tensor(net.initial_weights(self.bodies, rng)).float() for net in self._networks]
         self._state |= {f"body_{number}": own for number, own in enumerate(weights)}
+        if n_inputs <= _WAVES:
+            frequencies = rng.normal(0, _WAVE_FREQUENCY / n_inputs**0.5, (self.bodies, n_inputs, _WAVES))
+            self._state["frequencies"] = design.tensor(frequencies)
+            self._state["amplitude"] = design.tensor((_WAVE_VARIANCE / _WAVES) ** 0.5)
         self._tuner = ScaleTuner(self.priors)
         self.resume(design, rng)
 
@@ -164,14 +171,18 @@ class BayesianNeural(Approximator):
         return self._state[f"body_{number}"].to(dtype)
 
     def _reader(self, last: int, dtype: torch.dtype = torch.float64) -> Callable[[Tensor], Tensor]:
-        """What a last layer reads: the inputs, and the hidden units of the first and the `last` network.
+        """What a last layer reads: the inputs, the hidden units of the first and the `last` network, and waves.
 
-        The weights' prior prunes weak effects from a network, and the last layer must still allow for them.
+        The weights' prior prunes weak effects from a network, straight or curved, and the last layer must
+        still allow for them.
         """
         layers = {n: self._networks[n].layers(self._hidden_weights(n, dtype)) for n in sorted({0, last})}
 
         def read(inputs: Tensor) -> Tensor:
             hidden = [self._networks[number].hidden(own, inputs) for number, own in layers.items()]
+            if "frequencies" in self._state:
+                angles = inputs @ self._state["frequencies"].to(dtype)
+                hidden.append(torch.cat([angles.cos(), angles.sin()], dim=2) * self._state["amplitude"])
             return torch.cat([inputs.expand(self.bodies, -1, -1) / inputs.shape[1] ** 0.5, *hidden], dim=2)
 
         return read

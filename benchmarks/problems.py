@@ -228,6 +228,37 @@ class Linear(Problem):
 
 
 @dataclass(frozen=True)
+class Interactions(Problem):
+    """Four variables that interact, and four actions whose logged choice follows the state.
+
+    Q* is written down, and each reward is what the Bellman equation leaves of it.
+    """
+
+    logging_policy = (0.25,) * 4
+
+    def start(self, n: int, rng: Rng) -> Array:
+        return rng.standard_normal((n, 4))
+
+    def logged_actions(self, states: Array, rng: Rng) -> Codes:
+        return (0.5 * states[:, :1] * [-1, -0.3, 0.3, 1] + rng.gumbel(size=states.shape)).argmax(1)
+
+    def step(self, states: Array, actions: Codes, group: int, rng: Rng) -> tuple[Array, Array]:
+        following = 0.6 * states + 0.8 * rng.standard_normal(states.shape)
+        following[:, 0] -= 0.3 * (actions - 1.5)
+        own = self.optimal_q(states, group)[np.arange(len(states)), actions]
+        return following, own - GAMMA * self.optimal_q(following, group).max(1) + rng.normal(0, 1, len(own))
+
+    def optimal_q(self, states: Array, group: int) -> Array:
+        a, b, c, _ = states.T
+        effects = [0 * a, 0.6 * np.sin(1.5 * b), 0.4 * np.tanh(a * c), 0.5 * np.abs(a) - 0.4]
+        own = np.outer(0.4 * np.tanh(b + c), [0, 1, -1, 0]) - 0.5
+        return np.column_stack(effects) + (np.cos(a + b) + 0.5 * c)[:, None] + group * own
+
+    def queries(self) -> Array:
+        return 0.8 * self.start(12, np.random.default_rng(0))
+
+
+@dataclass(frozen=True)
 class RareEvent(Problem):
     """Five steps, each with a small risk of an event that costs 1 and ends it. The state is noise."""
 

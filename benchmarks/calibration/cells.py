@@ -14,6 +14,7 @@ from ..problems import (
     Dosing,
     HeavyTails,
     HiddenEffect,
+    Interactions,
     Linear,
     NoiseColumns,
     NoOverlap,
@@ -33,6 +34,7 @@ OTHERS = {
     "heavy tails": HeavyTails(),
     "three groups": Dosing((200, 40, 40), (0, 1, 0.5)),
     "hidden effect": HiddenEffect(),
+    "interactions": Interactions(),
 }
 TIES = {f"lead {lead}": Tabular(lead=lead) for lead in LEADS}
 SWEEP = {"dosing" if d == 1 else f"difference {d}": Dosing(differences=(0, d)) for d in DIFFERENCES}
@@ -61,7 +63,13 @@ class Cell:
 
     @property
     def data_sets(self) -> int:
-        return 15 if self.approximator == "neural" else 50
+        """More where a single cell has a target of its own."""
+        is_neural = self.approximator == "neural"
+        if self.problem == "rare event":
+            return 250 if is_neural else 500
+        if self.problem in ("difference 0", "difference 0.2") and self.variant == "default" and not is_neural:
+            return 250 if self.approximator == "gp" else 100
+        return 15 if is_neural else 50
 
     def model(self, seed: int) -> nq.NFQI:
         curved = isinstance(PROBLEMS[self.problem], Dosing)

@@ -76,6 +76,22 @@ def _tables(means: pd.DataFrame) -> Iterator[tuple[str, pd.DataFrame]]:
     yield "Coverage when an assumption fails", broken.reset_index(["approximator", "variant"])
 
 
+def _rare_events(table: pd.DataFrame) -> pd.DataFrame:
+    own = table[(table.problem == "rare event") & (table.group == 1)]
+    q, difference = (own[own.quantity == name] for name in ("q", "difference"))
+    shares = {
+        "coverage of Q": q,
+        "in data sets with no event": q[q.no_event > 0],
+        "difference excludes 0": difference.assign(cover90=1 - difference.cover90),
+    }
+
+    def written(values: pd.Series) -> str:
+        return f"{100 * values.mean():.0f}±{100 * values.sem():.0f} of {len(values)}"
+
+    by_class = {name: lines.groupby("approximator").cover90.agg(written) for name, lines in shares.items()}
+    return pd.DataFrame(by_class).T[list(CLASSES)]
+
+
 def markdown(table: pd.DataFrame) -> str:
     checks = evaluate(table)
     met = checks.groupby(["target", "approximator"], sort=False).met.agg(
@@ -83,6 +99,7 @@ def markdown(table: pd.DataFrame) -> str:
     )
     sections = [
         *_tables(figures(table)),
+        ("The small group of `rare event`", _rare_events(table)),
         ("Targets met", met.unstack("approximator")[list(CLASSES)]),
         ("Targets missed", checks[~checks.met].drop(columns="met").set_index("target").round(3)),
     ]

@@ -21,6 +21,11 @@ def mean(values: pd.Series) -> Estimate:
     return Estimate(values.mean(), values.sem())
 
 
+def mean_of_cells(cells: list[pd.DataFrame], figure: str) -> Estimate:
+    values, errors = np.transpose([mean(lines[figure]) for lines in cells])
+    return Estimate(values.mean(), np.linalg.norm(errors) / len(cells))
+
+
 def ratio(top: pd.Series, bottom: pd.Series, top_power: float = 1, bottom_power: float = 1) -> Estimate:
     """mean(top)^top_power / mean(bottom)^bottom_power, paired by data set, by the delta method."""
     top, bottom = top.align(bottom, join="inner")
@@ -56,6 +61,18 @@ def _checks(name: str, fits: dict[tuple, pd.DataFrame]) -> Iterator[Check]:
         widths = (fits[problem, "default", "q", 1].width90 for problem in (larger, smaller))
         yield Check("width / width with less data", larger, 1, ratio(*widths), high=1)
     yield from _nesting(fits)
+    rare = fits["rare event", "default", "q", 1]
+    yield Check("rare event: coverage", "rare event", 1, mean(rare.cover90), low=0.85)
+    yield Check("rare event: with no event", "rare event", 1, mean(rare.cover90[rare.no_event > 0]), low=0.7)
+    false = 1 - fits["rare event", "default", "difference", 1].cover90
+    yield Check("rare event: false difference", "rare event", 1, mean(false), high=0.1)
+    contrasts = [
+        lines
+        for (problem, variant, quantity, _), lines in fits.items()
+        if (variant, quantity) == ("default", "contrast") and problem in WELL_POSED
+    ]
+    yield Check("coverage of contrasts", "all", 0, mean_of_cells(contrasts, "cover90"), low=0.85)
+    yield Check("coverage of their bands", "all", 0, mean_of_cells(contrasts, "band90"), low=0.8)
     alike = fits["difference 0", "default", "difference", 1]
     yield Check("random labels: excludes 0", "difference 0", 1, mean(1 - alike.cover90), high=0.1)
     yield Check("random labels: policies agree", "difference 0", 1, mean(alike.agreement), low=0.95)
