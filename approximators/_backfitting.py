@@ -68,7 +68,8 @@ class Backfitting(Approximator):
         warnings.warn(
             f"{type(self.regressor).__name__} is fitted anew for each of {design.n_draws} draws, for each "
             "group and action, at every iteration, which is far slower than the package's own classes. To "
-            "save time, lower draws or max_iter, or fit inside joblib.parallel_config(n_jobs=-1).",
+            "save time, lower draws or max_iter, or fit inside joblib.parallel_config(n_jobs=-1). A "
+            "regressor that jumps as its targets change, as trees do, may never meet tol.",
             EfficiencyWarning,
             stacklevel=2,
         )

@@ -44,7 +44,8 @@ class CellNoise(NamedTuple):
         weights, values = design.weights.cpu().numpy(), residuals.double().cpu().numpy()
 
         def total(by_row: Array | float) -> Array:
-            return np.bincount(cells, weights * by_row, design.counts.size).reshape(design.counts.shape)
+            sums = np.bincount(cells, weights * by_row, design.counts.size)
+            return sums.astype(float).reshape(design.counts.shape)
 
         sizes = total(1.0) + _TINY
         squares = (values - (total(values) / sizes).ravel()[cells]) ** 2

@@ -232,3 +232,45 @@ def check_weights(approximator: Approximator, device: str) -> None:
     weighted = _Sample(replace(sample.design, weights=1 - (1 - 1e-6) * spoiled), sample.targets + 3 * spoiled)
     error = _error(_predict(_fit(clone(approximator), weighted), device, 0), _truth(_QUERIES, 0))
     _require(error < 0.15, f"g_s is off by {error:.3f}.")
+
+
+@_check
+def check_clustered_rows(approximator: Approximator, device: str) -> None:
+    """Rows that share their cluster's noise do not count as independent."""
+    sample, n_clusters = _sample(device, (160,)), 16
+    clusters = np.arange(len(sample.targets)) % n_clusters
+    design = replace(sample.design, clusters=clusters, noise=sample.design.noise[:, :n_clusters])
+    effects = np.random.default_rng(0).normal(0, 0.5, n_clusters)
+    fitted = _fit(clone(approximator), _Sample(design, sample.targets + design.tensor(effects[clusters])))
+    spread, error = _predict(fitted, device, 0).mean((1, 2)).std(), effects.std() / np.sqrt(n_clusters)
+    _require(
+        spread > error / 2,
+        f"The level of g_s spreads by {spread:.3f}, and its clusters leave it uncertain by {error:.3f}. "
+        "Perturb each cluster as a whole, as design.perturbation() does.",
+    )
+
+
+@_check
+def check_float32(approximator: Approximator, device: str) -> None:
+    """A class that sets `takes_float32` gives much the same draws in it, for targets far from zero too."""
+    if not approximator.takes_float32:
+        return
+    sample = _sample(device, (30, 12))
+    targets = (sample.targets + 300).float()
+
+    @torch.no_grad()
+    def draws(precision: torch.dtype) -> Array:
+        fitted = clone(approximator)
+        fitted.prepare(replace(sample.design, precision=precision), np.random.default_rng(0))
+        fitted.tune(targets.double(), final=True)
+        _settle(fitted, targets.to(precision))
+        inputs = sample.design.tensor(_QUERIES).to(precision)
+        return (fitted.bind(inputs, 0)() + fitted.bind(inputs, 1)()).double().cpu().numpy()
+
+    double = draws(torch.float64)
+    try:
+        single = draws(torch.float32)
+    except RuntimeError as error:
+        raise AssertionError(f"It sets takes_float32, and fails in float32: {error}") from error
+    distance = np.sqrt(np.mean((single - double) ** 2)) / double.std(0).mean()
+    _require(distance < 0.3, f"Float32 moves the draws by {distance:.2g} of their standard deviation.")

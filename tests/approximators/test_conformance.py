@@ -1,5 +1,8 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 from support import examples, trial, trial_table
 
@@ -49,12 +52,34 @@ class UsesGlobalRandomness(Ridge):
         super().prepare(design, rng)
 
 
+class IgnoresClusters(Ridge):
+    def prepare(self, design, rng):
+        rows = np.arange(len(design.inputs))
+        noise = design.tensor(rng.standard_normal((design.n_draws, len(rows))))
+        super().prepare(replace(design, clusters=rows, noise=noise), rng)
+
+
+class ClaimsFloat32(Ridge):
+    takes_float32 = True
+
+
+class RoundsInFloat32(ClaimsFloat32):
+    def refit(self, targets):
+        super().refit(targets.bfloat16().double() if targets.dtype == torch.float32 else targets)
+
+    def predict(self, inputs, component):
+        return super().predict(inputs.double(), component)
+
+
 @pytest.mark.parametrize(
     ("broken", "check"),
     [
         (RedrawsItsNoise, "check_refit"),
         (IgnoresGroups, "check_recovery"),
         (UsesGlobalRandomness, "check_clone_and_seed"),
+        (IgnoresClusters, "check_clustered_rows"),
+        (ClaimsFloat32, "check_float32"),
+        (RoundsInFloat32, "check_float32"),
     ],
 )
 def test_the_suite_catches_faults(broken, check):
