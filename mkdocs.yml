@@ -32,6 +32,7 @@ nav:
       - files.md
       - model.md
       - approximators.md
+      - hierarchical.md
       - comparing.md
       - policies.md
       - evaluation.md

@@ -62,7 +62,8 @@ def parse(setting: str, text: Terms) -> list[Term]:
 
 
 def _check_factor(factor: Factor, coding: Coding) -> None:
-    levels, aliases = dict(coding.columns), {}  # type: ignore[var-annotated]
+    levels = {column.name: column.levels for column in coding.columns}
+    aliases: dict[str, str] = {}
 
     def check_column(name: str) -> None:
         if name not in levels:
@@ -84,8 +85,8 @@ def _check_factor(factor: Factor, coding: Coding) -> None:
             )
         for child in ast.iter_child_nodes(node):
             check(child)
-        if called == "C":
-            name = "".join(map(ast.unparse, node.args[:1]))  # type: ignore[attr-defined]
+        if isinstance(node, ast.Call) and called == "C":
+            name = "".join(map(ast.unparse, node.args[:1]))
             if levels.get(aliases.get(name, name)) is None:
                 raise ValueError(f"{factor.expr} needs a column of categories. List it under `categorical`.")
         return None
@@ -93,7 +94,8 @@ def _check_factor(factor: Factor, coding: Coding) -> None:
     if factor.eval_method is Factor.EvalMethod.LOOKUP:
         check_column(factor.expr)
     elif factor.eval_method is Factor.EvalMethod.PYTHON:
-        check(ast.parse(sanitize_variable_names(factor.expr, {}, aliases).strip(), mode="eval").body)
+        code: str = sanitize_variable_names(factor.expr, {}, aliases)
+        check(ast.parse(code.strip(), mode="eval").body)
 
 
 class FormulaColumns:

@@ -47,7 +47,7 @@ def as_fitted(
     scale_axes = {
         "component": ["shared", *map(str, labels.components[1:])],
         # Format 1 had plain actions only.
-        "term": term_names(terms.names, state.get("action_parts", np.array([-1]))),
+        "term": term_names(terms.names, state.get("action_parts", np.array([-1])).astype(int)),
     }
     posterior = {
         "shared": Parameter(coefficients[:, :, 0], axes),

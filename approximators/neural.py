@@ -171,7 +171,7 @@ class BayesianNeural(Approximator):
         return self._state[f"body_{number}"].to(dtype)
 
     def _reader(self, last: int, dtype: torch.dtype = torch.float64) -> Callable[[Tensor], Tensor]:
-        """What a last layer reads: the inputs, the hidden units of the first and the `last` network, and waves.
+        """What a last layer reads: the inputs, the first and the `last` network's hidden units, and waves.
 
         The weights' prior prunes weak effects from a network, straight or curved, and the last layer must
         still allow for them.

@@ -61,7 +61,7 @@ def check_priors(priors: Any) -> None:
             raise ValueError(
                 f"priors[{name!r}] must be a distribution of one number, {example}, not {prior!r}."
             )
-        support = prior.support
+        support: Any = prior.support
         if (
             support.is_discrete
             or getattr(support, "lower_bound", None) != 0
@@ -83,7 +83,7 @@ class SpikeAndSlab(dist.TorchDistribution):
         Carvalho, Polson and Scott (2010), The horseshoe estimator for sparse signals, Biometrika 97(2).
     """
 
-    arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict] = {}
     support = constraints.independent(constraints.positive, 1)
 
     def __init__(self, alike: float, spike: Distribution, slab: Distribution) -> None:
@@ -266,7 +266,7 @@ class ScalePrior:
     def sample(self, size: int, rng: np.random.Generator) -> Tensor:
         """Points from the prior."""
         with seeded(rng):
-            runs = [trace(self.model, {}).nodes for _ in range(size)]
+            runs: list[Any] = [trace(self.model, {}).nodes for _ in range(size)]
         values = [[run[name]["value"].flatten() for name in self._shapes if name in run] for run in runs]
         return torch.stack([torch.cat(own) for own in values]).log()
 
@@ -274,7 +274,7 @@ class ScalePrior:
 class _Rescaled(dist.TorchDistribution):
     """A user's distribution, in units of `unit` and in double precision."""
 
-    arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
+    arg_constraints: ClassVar[dict] = {}
     support = constraints.positive
 
     def __init__(self, stated: Distribution, unit: float) -> None:

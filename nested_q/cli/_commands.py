@@ -89,7 +89,7 @@ def fit(
     model.save(out)
     click.echo(f"{describe_fit(model, data, level)}\n\nWrote {out}")
     if coefficients is not None:
-        table = model.coefficients(level).reset_index()
+        table = model.coefficients(level)
         write_table(coefficients, [table.assign(action=table["action"].map(as_text))])
         click.echo(f"Wrote {coefficients}")
 

@@ -172,7 +172,7 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
 
 
 def _priors(typed: Sequence[str]) -> dict[str, Any]:
-    priors = {}
+    priors: dict[str, Any] = {}
     for text in typed:
         parts = re.fullmatch(r"(\w+)=(\w+)\((.+)\)", text.replace(" ", ""))
         name, kind, numbers = parts.groups() if parts else ("", "", "")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -11,13 +11,14 @@ from ..approximators.base import Parameter
 from ..posterior import Draws
 from ._fitted import Fitted
 
-_PLACES = {
+_PLACES: dict[str, Callable[..., tuple]] = {
     "coefficient": lambda component, action, feature: (component, action, feature),
     "sd": lambda source, part, feature: (source, part, feature),
     "correlation": lambda factor, slope: (factor, "all actions", f"intercept, {slope}"),
     "noise": lambda group: (str(group), "all actions", "residual"),
 }
 """From a parameter's axes to the table's group, action and term."""
+_FIGURES = ["mean", "sd", "lower", "upper"]
 
 
 def _lines(parameters: Mapping[str, Parameter], method: str, level: float) -> pd.DataFrame:
@@ -26,7 +27,7 @@ def _lines(parameters: Mapping[str, Parameter], method: str, level: float) -> pd
         if name in parameters:
             draws, axes = parameters[name]
             draws = draws.reshape(draws.shape[0] * draws.shape[1], -1)
-            is_kept = draws.any(0)  # Terms that do not vary are left out.
+            is_kept = np.count_nonzero(draws, axis=0) > 0  # Terms that do not vary are left out.
             if name == "noise":  # So are groups that have the shared noise level.
                 is_kept[1:] = ~np.isclose(draws[:, 1:], draws[:, :1], rtol=1e-9, atol=0).all(0)
             every = pd.MultiIndex.from_product(
@@ -34,11 +35,11 @@ def _lines(parameters: Mapping[str, Parameter], method: str, level: float) -> pd
             )
             labels += [(name, *place(*at)) for at in every[is_kept]]
             columns.append(draws[:, is_kept])
-    index = pd.MultiIndex.from_tuples(labels, names=["parameter", "group", "action", "term"])
-    found = Draws(np.hstack(columns), index, method)
-    lower, upper = interval = found.interval(level)
-    table = pd.DataFrame({"mean": found.mean, "sd": found.sd, "lower": lower, "upper": upper}, index=index)
-    table.attrs = {"interval": interval.description}
+    found = Draws(np.hstack(columns), pd.RangeIndex(len(labels)), method).summary(level)
+    table = pd.DataFrame(labels, columns=["parameter", "group", "action", "term"])
+    table[_FIGURES], table.attrs = found[_FIGURES], found.attrs
+    # It follows from a mode, so its draws do not show how uncertain it is.
+    table.loc[table["parameter"] == "correlation", _FIGURES[1:]] = np.nan
     return table
 
 
@@ -54,4 +55,5 @@ def coefficient_table(fit: Fitted, level: float) -> pd.DataFrame:
                 else f"{type(approximator).__name__} has no coefficients. HierarchicalLinear has."
             )
         tables[phase.name] = _lines(parameters, fit.method, level)
-    return pd.concat(tables, names=["phase"]) if len(tables) > 1 else tables.popitem()[1]
+    table = pd.concat(tables, names=["phase"]).reset_index("phase", drop=len(tables) == 1)
+    return table.reset_index(drop=True)

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
+from pyro.distributions import Gamma
 from support import trial, trial_table
 
 import nested_q as nq
@@ -49,6 +50,14 @@ def test_fit_and_predict_match_the_library():
         frame.index.tolist(),
         model.predict(frame).tolist(),
     )
+
+
+def test_a_formula_and_priors_match_the_library():
+    options = "--formula 'level * site' --by-group level --prior 'noise = Gamma(2, 4)' --coefficients c.csv"
+    assert "Gamma(2, 4)" in run(f"{FIT} {options} --draws 16").stdout
+    linear = HierarchicalLinear(formula="level * site", by_group="level", priors={"noise": Gamma(2.0, 4.0)})
+    expected = nq.NFQI(linear, gamma=0.5, draws=16).fit(trial()).coefficients()
+    pd.testing.assert_frame_equal(pd.read_csv("c.csv"), expected, atol=1e-3, check_dtype=False)
 
 
 def test_fit_with_dynamics_reports_their_error():
@@ -108,6 +117,12 @@ def test_labels_stay_text():
         (FIT.replace("model.nq", "table.csv"), "also an input"),
         (FIT + " --scheme both", "scheme must be one of"),
         (FIT + " --forbid high level '>' many", "Give a number"),
+        (FIT + " --kernel rbf", "--kernel does not apply to --approximator linear"),
+        (FIT + " --formula 'outcome ~ level'", "only the state's terms"),
+        (FIT + " --prior 'scale=HalfNormal(1)'", "'group_scale', 'shared_scale'"),
+        (FIT + " --prior 'noise=HalfNormal(-1)'", "with valid numbers"),
+        (FIT + " --prior 'noise=Normal(0, 1)'", "HalfNormal(scale)"),
+        (FIT.replace("linear", "gp") + " --coefficients c.csv", "needs --approximator linear"),
         (COMPARE.replace("forest", "tree"), "'tree' is not one of"),
         (COMPARE + " --report nowhere/report.html", "no folder nowhere"),
         (COMPARE + " --report scores.csv", "the same file"),
