@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from torch import Tensor
 
 from ._actions import ActionBasis, ActionColumn
@@ -239,6 +239,12 @@ class Approximator(BaseEstimator, ABC):
     @abstractmethod
     def set_state(self, state: dict[str, Tensor]) -> None:
         """Take over a state from `get_state`, possibly on another device."""
+
+    def snapshot(self) -> Approximator:
+        """A copy that only predicts. It frees the training rows, and is the model that a file holds."""
+        copy = clone(self)
+        copy.set_state({name: value.clone() for name, value in self.get_state().items()})
+        return copy
 
     def draw_prior(self, targets: Tensor) -> None:
         """After `prepare`, make `predict` give draws from the prior. The (row,) targets set its units."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import io
 import random
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import wraps
 
 import numpy as np
 import pyro
@@ -29,9 +31,26 @@ _QUERIES = np.random.default_rng(0).uniform(-1, 1, (30, 2))
 _checks: list[Check] = []
 
 
-def conformance_checks() -> list[Check]:
-    """Functions `check(approximator, device)`, each of which raises AssertionError on failure."""
-    return list(_checks)
+def conformance_checks(*, strict: bool = False) -> list[Check]:
+    """Functions `check(approximator, device)`, each of which raises AssertionError on failure.
+
+    Args:
+        strict: Whether the checks of clustered rows, rare events and float32 raise too. Otherwise they warn,
+            since a class can fail them and still work in the loop.
+    """
+    advisory = () if strict else (check_clustered_rows, check_rare_events, check_float32)
+    return [_warning(check) if check in advisory else check for check in _checks]
+
+
+def _warning(check: Check) -> Check:
+    @wraps(check)
+    def warn(approximator: Approximator, device: str) -> None:
+        try:
+            check(approximator, device)
+        except AssertionError as failure:
+            warnings.warn(f"{type(approximator).__name__} fails {check.__name__}. {failure}", stacklevel=2)
+
+    return warn
 
 
 def _check(function: Check) -> Check:
@@ -274,3 +293,18 @@ def check_float32(approximator: Approximator, device: str) -> None:
         raise AssertionError(f"It sets takes_float32, and fails in float32: {error}") from error
     distance = np.sqrt(np.mean((single - double) ** 2)) / double.std(0).mean()
     _require(distance < 0.3, f"Float32 moves the draws by {distance:.2g} of their standard deviation.")
+
+
+@_check
+def check_rare_events(approximator: Approximator, device: str) -> None:
+    """A small group that happens to have no event is not sure that it is spared the background's risk."""
+    design, risk = _sample(device, (200, 20)).design, 0.05
+    rows = np.arange(len(design.inputs))
+    events = (rows % round(1 / risk) == 0) & (rows < design.group_rows(1).start)
+    fitted = _fit(clone(approximator), _Sample(design, design.tensor(events)))
+    draws = (_predict(fitted, device, 0) + _predict(fitted, device, 1)).mean((1, 2))
+    _require(
+        abs(draws.mean() - risk) < 3 * draws.std(),
+        f"After 40 rows with no event, a risk of {risk} is ruled out: the draws give {draws.mean():.3f} ± "
+        f"{draws.std():.3f}. A group's own residuals can all be zero, so pool the noise over the groups.",
+    )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
+from sklearn.base import BaseEstimator
 from tqdm import tqdm
 
 from .._tables.columns import listed
@@ -84,7 +85,7 @@ def compare(
     folds: int = 5,
     level: float = 0.9,
     seed: int = 0,
-    policy_value: bool | Approximator = True,
+    policy_value: bool | Approximator | BaseEstimator = True,
     horizon: int | None = None,
     n_jobs: int | None = None,
     progress: bool | None = None,
@@ -171,7 +172,9 @@ def _scored_groups(data: Transitions, parts: Sequence[Fold]) -> list[int]:
     return scored
 
 
-def _valuation(policy_value: bool | Approximator, horizon: int | None, data: Transitions) -> Valuation | None:
+def _valuation(
+    policy_value: bool | Approximator | BaseEstimator, horizon: int | None, data: Transitions
+) -> Valuation | None:
     if policy_value is False:
         return None
     settings = Settings.checked(None if policy_value is True else policy_value, None)

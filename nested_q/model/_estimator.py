@@ -55,7 +55,8 @@ class NFQI(BaseEstimator):
     """Nested fitted Q-iteration: Q = g_s + 1[z = k]·g_k, with a Bellman recursion for every draw.
 
     Args:
-        approximator: The function class. It is cloned, never changed.
+        approximator: The function class, or any scikit-learn regressor, which is then nested by backfitting:
+            far slower, with bootstrap draws, and not to be saved. It is cloned, never changed.
         gamma: The discount, from 0 to 1. 1 needs episodes that end.
         scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
@@ -88,13 +89,13 @@ class NFQI(BaseEstimator):
 
     def __init__(
         self,
-        approximator: Approximator,
+        approximator: Approximator | BaseEstimator,
         *,
         gamma: float = 0.9,
         scheme: str = "joint",
         draws: int | None = None,
         q_range: tuple[float, float] | None = None,
-        dynamics: Approximator | None = None,
+        dynamics: Approximator | BaseEstimator | None = None,
         perturbation: str = "episode",
         backup: str = "debiased",
         pessimism: float = 0.0,

@@ -20,6 +20,7 @@ from .._tables.labels import codes, is_one_label, label_array
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.estimands import estimand
+from ..approximators._backfitting import as_approximator
 from ..errors import DataError
 from ..posterior import Draws, Posterior
 from ..transitions import Transitions
@@ -52,7 +53,8 @@ class Fitted:
     @property
     def method(self) -> str:
         settings, recursion = self.settings, f"a {self.maximum.description} Bellman recursion per draw"
-        return f"{settings['approximator'].method}, {recursion}, perturbed by {settings['perturbation']}"
+        draws = as_approximator(settings["approximator"]).method
+        return f"{draws}, {recursion}, perturbed by {settings['perturbation']}"
 
     def _serving(self, grouping: Grouping) -> Fitted:
         if grouping is self.schema.grouping:

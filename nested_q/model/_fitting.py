@@ -19,6 +19,7 @@ from .._fqi.resources import resolve_device
 from .._fqi.schemes import as_fitted, phases
 from .._fqi.setup import Setup, effective_horizon, encode
 from .._fqi.stopping import default_max_iter
+from ..approximators._backfitting import as_approximator
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 
@@ -33,17 +34,16 @@ class Iterate(NamedTuple):
 
 def set_up(data: Transitions, settings: Mapping[str, Any]) -> tuple[Setup, list[np.random.Generator]]:
     """With a generator for each phase, and a last one for the dynamics."""
-    grouping = as_fitted(
-        data.schema.grouping, settings["scheme"], settings["approximator"].ignores_background
-    )
+    approximator = as_approximator(settings["approximator"])
+    grouping = as_fitted(data.schema.grouping, settings["scheme"], approximator.ignores_background)
     n_phases = len(phases(settings["scheme"], grouping))
     noise_rng, *rngs = np.random.default_rng(settings["seed"]).spawn(n_phases + 2)
-    gamma, draws = float(settings["gamma"]), settings["approximator"].default_draws
+    gamma, draws = float(settings["gamma"]), approximator.default_draws
     if settings["dynamics"] is not None:
         draws = min(draws, rounds.MOST_DEFAULT_DRAWS)
     setup = encode(
         data,
-        settings["approximator"],
+        approximator,
         noise_rng,
         gamma=gamma,
         horizon=effective_horizon(data, gamma),
@@ -66,7 +66,8 @@ class Fitting:
         self._dynamics: list[Dynamics] = []
         self.dynamics_error = None
         if settings["dynamics"] is not None:
-            self._dynamics, self.dynamics_error = learn_dynamics(settings["dynamics"], setup, rngs[-1])
+            dynamics = as_approximator(settings["dynamics"], "dynamics")
+            self._dynamics, self.dynamics_error = learn_dynamics(dynamics, setup, rngs[-1])
         usual = rounds.DEFAULT_MAX_ITER if self._dynamics else default_max_iter(setup.horizon)
         self._max_iter = settings["max_iter"] or usual
 
@@ -96,7 +97,7 @@ class Fitting:
         number = len(self.q.phases)
         phase, self._rng = self._setup.phases[number], self._rngs[number]
         self._offset = replace(self.q, phases=list(self.q.phases))
-        self.q.phases.append((phase, clone(self._settings["approximator"])))
+        self.q.phases.append((phase, clone(as_approximator(self._settings["approximator"]))))
         self._records: list[HistoryRecord] = []
         self._iterates: list[Iterate] = []
         self._rounds = (
@@ -119,7 +120,7 @@ class Fitting:
     def _end_round(self, cautions: list[str]) -> Iterate | None:
         """The iterate that the phase keeps, or None if another round follows."""
         last, (_, approximator) = self._records[-1], self.q.phases[-1]
-        self._iterates.append(Iterate(_snapshot(approximator), last, cautions))
+        self._iterates.append(Iterate(approximator.snapshot(), last, cautions))
         if self._rounds is None:
             return self._iterates[-1]
         rollouts = self._rounds.roll_out(self.q)
@@ -131,10 +132,3 @@ class Fitting:
             return self._iterates[self._rounds.best([one.record["converged"] for one in self._iterates])]
         self._rounds.add_rows(self.q, rollouts)
         return None
-
-
-def _snapshot(approximator: Approximator) -> Approximator:
-    """Copying only the state frees the training rows, and makes this model the one that a file holds."""
-    copy = clone(approximator)
-    copy.set_state({name: value.clone() for name, value in approximator.get_state().items()})
-    return copy

@@ -12,7 +12,7 @@ import pandas as pd
 from sklearn.base import clone
 
 from .._fqi.loop import fitting_context
-from ..approximators.base import Approximator
+from ..approximators._backfitting import as_approximator
 from ..transitions import Transitions
 from ..transitions._fingerprints import fingerprints
 from ._fitted import Fitted
@@ -21,10 +21,10 @@ from ._fitting import set_up
 
 def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
     """Paragraphs on the terms, the priors and, once fitted, the columns behind them."""
-    approximator, sections = settings["approximator"], {}
+    sections = {}
     # Settings are checked by a fit, which says what is wrong with them. Printing must work before that.
     with suppress(ValueError):
-        sections = approximator.describe() if isinstance(approximator, Approximator) else {}
+        sections = as_approximator(settings["approximator"]).describe()
     if fit is not None:
         sections["Fitted to"] = {
             "state": ", ".join(str(column.name) for column in fit.schema.columns),
@@ -56,7 +56,7 @@ def draw_prior(data: Transitions, settings: dict[str, Any]) -> Fitted:
     setup, rngs = set_up(data, settings | {"dynamics": None})
     logged, phases = setup.logged_rows(), []
     for phase, rng in zip(setup.phases, rngs, strict=False):
-        rows, approximator = logged[logged.order(phase)], clone(settings["approximator"])
+        rows, approximator = logged[logged.order(phase)], clone(as_approximator(settings["approximator"]))
         rewards, discounts = rows.rewards[:, 0], setup.gamma * rows.continues[:, 0]
         targets = rewards + discounts * rewards.mean() / max(1 - discounts.mean(), 1 / setup.horizon)
         approximator.prepare(rows.design(phase, setup.zero, setup.q_range), rng)

@@ -68,9 +68,11 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
     }
     arrays["trained_on"] = fit.trained_on
     for number, (_, approximator) in enumerate(q.phases):
-        arrays |= {
-            f"{number}/{name}": value.cpu().numpy() for name, value in approximator.get_state().items()
-        }
+        try:
+            state = approximator.get_state()
+        except NotImplementedError as error:
+            raise ModelFileError(str(error)) from None
+        arrays |= {f"{number}/{name}": value.cpu().numpy() for name, value in state.items()}
     manifest = {
         "format": FORMAT,
         "version": VERSION,

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.base import BaseEstimator
 
 from .._fqi.resources import resolve_device
 from .._utils.estimands import estimand
@@ -40,7 +41,7 @@ def evaluate(
     level: float = 0.9,
     seed: int = 0,
     *,
-    approximator: Approximator | None = None,
+    approximator: Approximator | BaseEstimator | None = None,
     draws: int | None = None,
     extrapolate: bool = False,
     potential: str = "linear",

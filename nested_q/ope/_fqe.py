@@ -20,6 +20,7 @@ from .._fqi.setup import encode
 from .._fqi.stopping import default_max_iter
 from .._tables.schema import StateColumn
 from .._utils.arrays import Array, Codes, Flags
+from ..approximators._backfitting import as_approximator
 from ..approximators._checks import check_draws
 from ..approximators._coding import TIME_LEFT
 from ..approximators._resampling import bootstrap_weights
@@ -88,10 +89,10 @@ class Settings(NamedTuple):
     draws: int
 
     @classmethod
-    def checked(cls, approximator: Approximator | None, draws: int | None) -> Settings:
-        if not isinstance(approximator, Approximator | None):
-            raise ValueError(f"FQE needs an instance such as GaussianProcess(), not {approximator!r}.")
-        approximator = approximator or approximators.GaussianProcess()
+    def checked(cls, given: object, draws: int | None) -> Settings:
+        approximator = as_approximator(
+            approximators.GaussianProcess() if given is None else given, "FQE's approximator"
+        )
         draws = approximator.default_draws if draws is None else draws
         check_draws(draws)
         return cls(approximator, draws)

@@ -26,7 +26,7 @@ CLASSES = [
     BayesianNeural(bodies=2, steps=60),
     Ridge(),
 ]
-CHECKS = {check.__name__: check for check in conformance_checks()}
+CHECKS = {check.__name__: check for check in conformance_checks(strict=True)}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -59,6 +59,12 @@ class IgnoresClusters(Ridge):
         super().prepare(replace(design, clusters=rows, noise=noise), rng)
 
 
+class TrustsEachGroupsResiduals(Ridge):
+    def prepare(self, design, rng):
+        super().prepare(design, rng)
+        self.borrowed = 0
+
+
 class ClaimsFloat32(Ridge):
     takes_float32 = True
 
@@ -78,6 +84,7 @@ class RoundsInFloat32(ClaimsFloat32):
         (IgnoresGroups, "check_recovery"),
         (UsesGlobalRandomness, "check_clone_and_seed"),
         (IgnoresClusters, "check_clustered_rows"),
+        (TrustsEachGroupsResiduals, "check_rare_events"),
         (ClaimsFloat32, "check_float32"),
         (RoundsInFloat32, "check_float32"),
     ],
@@ -85,6 +92,12 @@ class RoundsInFloat32(ClaimsFloat32):
 def test_the_suite_catches_faults(broken, check):
     with pytest.raises(AssertionError):
         CHECKS[check](broken(), "cpu")
+
+
+def test_a_class_that_only_misjudges_rare_events_is_warned_unless_the_suite_is_strict():
+    (check,) = (check for check in conformance_checks() if check.__name__ == "check_rare_events")
+    with pytest.warns(UserWarning, match="pool the noise"):
+        check(TrustsEachGroupsResiduals(), "cpu")
 
 
 def test_a_users_class_fits_saves_and_loads(tmp_path):
