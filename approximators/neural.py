@@ -153,7 +153,7 @@ class BayesianNeural(Approximator):
             self._state["bounds"] = design.tensor(design.bounds)
         weights = [design.tensor(net.initial_weights(self.bodies, rng)).float() for net in self._networks]
         self._state |= {f"body_{number}": own for number, own in enumerate(weights)}
-        if n_inputs <= _WAVES:
+        if n_inputs <= _WAVES and self.network is None:
             frequencies = rng.normal(0, _WAVE_FREQUENCY / n_inputs**0.5, (self.bodies, n_inputs, _WAVES))
             self._state["frequencies"] = design.tensor(frequencies)
             self._state["amplitude"] = design.tensor((_WAVE_VARIANCE / _WAVES) ** 0.5)
