@@ -127,6 +127,8 @@ SCHEMES: dict[str, Callable[[Grouping], list[Phase]]] = {
     "separate": _separate,
     "transfer": _transfer,
 }
+BORROWING = ("joint", "two-stage", "pooled")
+"""Under these, a group with no rows of its own still has a Q."""
 _FROM_BACKGROUND = ("background-first", "transfer")
 
 

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from .._fqi.constraints import Rules
 from .._fqi.loop import fitting_context
 from .._fqi.resources import resolve_device
+from .._fqi.schemes import BORROWING
 from .._fqi.stopping import Step
 from .._tables.labels import one_each
 from .._tables.schema import Schema
@@ -166,7 +167,7 @@ class NFQI(BaseEstimator):
     def _checked_settings(self, data: Transitions) -> dict[str, Any]:
         """A copy, which a later `set_params` cannot change."""
         check_settings(self.get_params(deep=False))
-        check_data(data, self.gamma)
+        check_data(data, self.gamma, each_group=self.scheme not in BORROWING)
         return clone(self).get_params(deep=False)
 
     def prior_predictive(self, data: Transitions, states: Any = None, group: Any = None) -> Posterior:

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._utils.arrays import Flags
 from ..errors import DataError
 from ._transitions import Transitions
 
@@ -11,16 +16,31 @@ def require_transitions(data: object) -> None:
         raise DataError(f"Expected Transitions, not {type(data).__name__}. See Transitions.from_frame.")
 
 
-def check_data(data: Transitions, gamma: float) -> None:
+def _wholes(data: Transitions, each_group: bool) -> Iterator[tuple[str, Flags]]:
+    """The sets of groups that must each have rows. An exchangeable level or a combination can borrow all."""
+    grouping = data.schema.grouping
+    if each_group or len(grouping.labels) == 1:
+        yield from (
+            (f"group {label!r}", np.arange(len(grouping.labels)) == code)
+            for code, label in enumerate(grouping.labels)
+        )
+    for place, column in enumerate(grouping.columns):
+        for level in np.unique(grouping.levels[:, place]) if column.has_background else ():
+            yield f"group {grouping.describe(place, level)!r}", grouping.levels[:, place] == level
+    yield "the table", np.ones(len(grouping.labels), dtype=bool)
+
+
+def check_data(data: Transitions, gamma: float, each_group: bool = False) -> None:
     require_transitions(data)
-    for label, counts in zip(data.group_labels, data.summary().itertuples(), strict=True):
-        if not counts.rows_used:
+    summary = data.summary()
+    for name, groups in _wholes(data, each_group):
+        if not summary["rows_used"][groups].any():
             raise DataError(
-                f"Group {label!r} has no row that is terminal or has a next state. "
+                f"{name[0].upper()}{name[1:]} has no row that is terminal or has a next state. "
                 "If its episodes end after one step, mark those rows as terminal."
             )
-        if gamma == 1 and not counts.terminal:
+        if gamma == 1 and not summary["terminal"][groups].any():
             raise DataError(
-                f"gamma = 1 needs episodes that end, and no row of group {label!r} is terminal. "
+                f"gamma = 1 needs episodes that end, and no row of {name} is terminal. "
                 "Name the terminal column, or use gamma < 1."
             )

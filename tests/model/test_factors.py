@@ -6,7 +6,7 @@ import pytest
 from factor_examples import Ridge, clinics, crossed, shaped_process
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
-from support import QUICK, ROOT
+from support import QUICK, ROOT, trial, trial_table
 
 import nested_q as nq
 from nested_q._fqi.unlogged import new_level_weights
@@ -254,3 +254,18 @@ def test_other_data_are_matched_by_column_name(model):
     first = frame.query("week == 0 and kidney == 'renal' and site == 'C'")
     expected = model.posterior(first).mean.max(1).mean()
     assert summaries[0].loc[("renal", "C"), "value"] == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "group"), [*((name, "site") for name in QUICK), ("linear", ["kidney", "site"])]
+)
+@pytest.mark.parametrize("site", ["a", "z"])
+def test_a_level_whose_only_row_is_cut_off_borrows_all(name, group, site):
+    frame = trial_table()
+    frame = pd.concat([frame, frame[:1].assign(patient="new", site=site, left=False)], ignore_index=True)
+    data = trial(frame, state="level", group=group, background=None)
+    model = nq.NFQI(QUICK[name], gamma=0.3, draws=16).fit(data)
+    q = model.posterior(frame[-1:].assign(level=-1.0))
+    assert q.contrast("high", "none").mean == pytest.approx(1.3, abs=1)
+    with pytest.raises(nq.DataError, match="has no row that is terminal or has a next state"):
+        model.set_params(scheme="separate").fit(data)
