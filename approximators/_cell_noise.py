@@ -18,9 +18,6 @@ Array = NDArray[np.float64]
 _PRIOR_DEGREES = 20.0
 """Of freedom, that the pooled variance counts for. Set on the rare-event problems of
 benchmarks.calibration."""
-_DOMINANT = 2
-"""A background with this many times the rows of any other group borrows no noise from them, or one wild
-reward there would widen its intervals. Set by hand."""
 _TINY = 1e-30
 
 
@@ -60,8 +57,7 @@ class CellNoise(NamedTuple):
 
         overall = sums.sum() / degrees.sum() if degrees.any() else values.var()
         by_group = towards(overall, sums.sum(1, keepdims=True), degrees.sum(1, keepdims=True))
-        rows = sizes.sum(1)
-        if degrees[0].any() and np.all(rows[0] >= _DOMINANT * rows[1:]):
+        if degrees[0].any() and design.background_dominates:
             by_group[0] = sums[0].sum() / degrees[0].sum()
         return cls(seen, towards(by_group, sums, degrees))
 

@@ -114,6 +114,13 @@ class Design:
         return self.counts.shape[1]
 
     @property
+    def background_dominates(self) -> bool:
+        """Whether it has twice the rows of any other group. It then borrows no noise from them, or one wild
+        reward there would widen its intervals."""
+        background, *others = self.counts.sum(1)
+        return bool(background >= 2 * max(others, default=0))
+
+    @property
     def components(self) -> range:
         """The components to fit."""
         return range(0 if self.shared else 1, self.n_components)

@@ -33,7 +33,7 @@ def _arms(design: Design) -> dict[str, ActionColumn]:
 
 def _batches(design: Design) -> list[list[int]]:
     """The components, in sets that cover different rows and have one posterior for their shrinkage."""
-    groups = list(range(1, design.n_components))
+    groups = [k for k in range(1, design.n_components) if design.counts[k].any()]
     own = [groups] if groups and design.factors[0].is_exchangeable else [[k] for k in groups]
     return [[0], *own] if design.shared else own
 
@@ -97,7 +97,8 @@ class RandomForest(Approximator):
         self._terms = {
             f"{name}_{component}": ForestTerm(design, component, column, bootstrap, name == "state")
             for name, column in _arms(design).items()
-            for component in design.components
+            for batch in _batches(design)
+            for component in batch
         }
         self._batches = [
             [f"{name}_{k}" for k in batch] for name in _arms(design) for batch in _batches(design)
@@ -192,6 +193,8 @@ class RandomForest(Approximator):
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         names = [name for name in self._trees if name.endswith(f"_{component}")]
+        if not names:  # A level without rows is a typical one.
+            return lambda: inputs.new_zeros(self._n_draws, len(inputs), 1)
         bags = [by_block(self._trees[name].leaves(inputs)) for name in names]
 
         def predict() -> Tensor:

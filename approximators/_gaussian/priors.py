@@ -233,6 +233,7 @@ class ScalePrior:
         # Groups that have one noise level, as exchangeable ones do, count their rows together.
         _, kind = np.unique(membership @ np.cos(1 + self.foreground), return_inverse=True)
         weights = self.pooling.weights(np.bincount(kind, rows)[kind].astype(np.int64))
+        weights[0] *= not self.design.background_dominates
         constants = self.terms.is_fitted(self.design), membership.T, rows / rows.sum(), weights
         return tuple(map(on_cpu, constants))
 

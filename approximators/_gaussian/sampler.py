@@ -118,6 +118,8 @@ class RandomizeThenOptimize:
 
         variances, rows = scales.noise.square().mean(0), design.counts.sum(1)
         expected = variances.clamp_min(variances @ design.tensor(rows / rows.sum()))
+        if design.background_dominates:
+            expected[0] = variances[0]
         pooled_shares = (pooling or Pooling()).weights(design.counts)
 
         def resampled(cell: Cell) -> Tensor:
