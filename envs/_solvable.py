@@ -56,9 +56,16 @@ class SolvableEnv(BatchedEnv):
 
     def optimal_q(self, states: ArrayLike) -> Array:
         """Q* as (row, action), for episodes that are never truncated."""
+        return self._q(states, self._optimal_values)
+
+    def policy_q(self, policy: ArrayLike, states: ArrayLike) -> Array:
+        """Q as (row, action), where a policy, given as for `value`, takes every later step."""
+        return self._q(states, self._values(policy))
+
+    def _q(self, states: ArrayLike, values: Array) -> Array:
         rows = self._checked(states)
         chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
-        return np.concatenate([self._backup(chunk)(self._optimal_values) for chunk in chunks])
+        return np.concatenate([self._backup(chunk)(values) for chunk in chunks])
 
     def value(self, policy: ArrayLike) -> float:
         """The expected discounted return from the start, for episodes that are never truncated.
@@ -66,6 +73,9 @@ class SolvableEnv(BatchedEnv):
         Args:
             policy: At each of `nodes`, an action or the probabilities of all actions.
         """
+        return float(self._start_probabilities @ self._values(policy))
+
+    def _values(self, policy: ArrayLike) -> Array:
         actions, given = np.arange(np.prod([*self.TREATMENTS.values()])), np.asarray(policy, dtype=float)
         probabilities = (given[:, None] == actions) * 1.0 if given.ndim == 1 else given
         if (
@@ -78,7 +88,7 @@ class SolvableEnv(BatchedEnv):
                 f"or {len(actions)} probabilities that add up to 1."
             )
         by_latent = np.add.reduceat(probabilities, self._first_nodes) / self._node_counts[:, None]
-        return float(self._start_probabilities @ self._iterate(lambda q: (by_latent * q).sum(1)))
+        return self._iterate(lambda q: (by_latent * q).sum(1))
 
     @property
     def _first_nodes(self) -> Actions:

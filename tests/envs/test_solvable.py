@@ -131,3 +131,17 @@ def test_the_checker_passes_and_wrong_input_is_named(kind):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_policys_q_is_the_mean_return_after_each_logged_action(name):
+    problem = PROBLEMS[name]
+    env, log = problem.envs["background"], problem.log(500, seed=1).query("group == 'background'")
+    habit = env.habit(problem.habit)
+    now, following = log[problem.state], log[[f"next_{column}" for column in problem.state]][~log["terminal"]]
+    values = np.zeros(len(log))
+    values[~log["terminal"]] = (env.policy_q(habit(env.nodes), following) * habit(following)).sum(1)
+    taken = env.policy_q(habit(env.nodes), now)[np.arange(len(log)), log["action"]]
+    errors = log["reward"] + problem.gamma * values - taken
+    assert abs(errors.mean()) < 3.5 * errors.sem()
+    assert taken.mean() < env.optimal_q(now)[np.arange(len(log)), log["action"]].mean() - 0.03
