@@ -4,8 +4,11 @@ from . import envs as envs
 from . import ope as ope
 from . import paper as paper
 from . import plots as plots
+from ._factored.model import FactoredModel as FactoredModel
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
+from .comparison._choice import Choice as Choice
+from .comparison._choice import choose_model as choose_model
 from .comparison._rules import DifferentRules as DifferentRules
 from .comparison._rules import different_rules as different_rules
 from .errors import DataError as DataError
@@ -15,6 +18,7 @@ from .errors import FitWarning as FitWarning
 from .errors import ModelFileError as ModelFileError
 from .errors import NearTieWarning as NearTieWarning
 from .errors import OverlapWarning as OverlapWarning
+from .errors import SupportWarning as SupportWarning
 from .explanation import Explanation as Explanation
 from .explanation import explain as explain
 from .model import NFQI as NFQI

@@ -21,6 +21,10 @@ class NearTieWarning(FitWarning):
     """In most states the data cannot tell the best actions apart, which makes the level of Q uncertain."""
 
 
+class SupportWarning(FitWarning):
+    """The log says too little about some recommendations, or about any gain from leaving usual care."""
+
+
 class EvaluationWarning(UserWarning):
     """An off-policy estimate was made, but may mislead."""
 

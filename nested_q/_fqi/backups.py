@@ -13,6 +13,7 @@ Backup = Callable[[Tensor, slice], Tensor]
 """From (draw, state, action) Q at a span of the next states to new (draw, state) values."""
 
 MAXIMA = {"debiased": (bellman.debiased, "bias-corrected"), "max": (bellman.greedy, "plain")}
+_KINDS = MAXIMA | {"recommended": (bellman.recommended, "recommended policy's")}
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,11 @@ class Maximum:
     pessimism: float = 0.0
 
     def __call__(self, q: Tensor, allowed: Tensor | None = None) -> Tensor:
-        return MAXIMA[self.kind][0](bellman.penalized(q, self.pessimism), allowed)
+        return _KINDS[self.kind][0](bellman.penalized(q, self.pessimism), allowed)
 
     @property
     def description(self) -> str:
-        return f"pessimistic ({self.pessimism:g} sd), " * bool(self.pessimism) + MAXIMA[self.kind][1]
+        return f"pessimistic ({self.pessimism:g} sd), " * bool(self.pessimism) + _KINDS[self.kind][1]
 
 
 @dataclass(frozen=True)

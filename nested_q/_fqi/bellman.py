@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from ..approximators._blocks import taken
+
 _OPTIMISM_REMOVED = (3.6, 0.4)
 """Multiples of the measured optimism that the draws at quantiles 0 and 1 take off.
 
@@ -74,6 +76,14 @@ def debiased(q: Tensor, allowed: Tensor | None = None) -> Tensor:
     for action, weight in enumerate(weights):
         values.addcmul_(by_action[:, action], weight)
     return values
+
+
+def recommended(q: Tensor, allowed: Tensor | None = None) -> Tensor:
+    """(draw, state) each draw's Q of the action whose mean is highest, and so the value of one policy."""
+    _check_rank(3, q=q)
+    _check_rank(2, allowed=allowed)
+    mean = q.mean(0)
+    return taken(q, (mean if allowed is None else mean.where(allowed, -math.inf)).argmax(1))
 
 
 def expectation(q: Tensor, policy: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ def cautions(effect: float) -> list[str]:
 
 def _has_high_outliers(problem: Problem) -> bool:
     """Whether some reward that can recur lies far above its group's others."""
+    if problem.next_states.moves:
+        return False  # A model's rewards are expectations, and the high ones are no accident.
     rewards, discounts = (values.mean(0).cpu().numpy() for values in (problem.rewards, problem.discounts))
     for rows in map(problem.design.group_rows, range(problem.design.n_groups)):
         if len(own := rewards[rows][discounts[rows] > 0]):

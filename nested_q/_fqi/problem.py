@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from .._utils.arrays import Array, Codes
 from ..approximators._blocks import distinct_rows, taken
@@ -19,6 +21,21 @@ from .setup import Setup
 
 _MOSTLY_DISTINCT = 0.8
 """Above this share of distinct next states, looking them up costs more than it saves. Set by hand."""
+
+
+class Moves(NamedTuple):
+    """A sparse matrix of the chances that each row leads to each next state, by rows."""
+
+    states: Tensor
+    starts: Tensor
+    chances: Tensor
+
+    def expectation(self, values: Tensor) -> Tensor:
+        """From (draw, state) to (draw, row)."""
+        by_state = values.T.contiguous()
+        return embedding_bag(
+            self.states, by_state, self.starts, mode="sum", per_sample_weights=self.chances
+        ).T
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,14 @@ class NextStates:
     """(state,) in the regression."""
     offset: Tensor | None
     """(draw, state, action) what earlier phases give."""
+    moves: tuple[Moves, ...] = ()
+    """Where the rows come from a model, and each may lead to many states: a product, from the right."""
+
+    def by_row(self, values: Tensor) -> Tensor:
+        """From (draw, state) to (draw, row)."""
+        for factor in self.moves:
+            values = factor.expectation(values)
+        return values if self.of_row is None else values.gather(1, self.of_row.expand(len(values), -1))
 
 
 @dataclass(frozen=True)
@@ -91,8 +116,8 @@ def action_mask(problem: Problem, rows: Rows, phase: Phase, q: QFunction) -> Ten
     """(state, action): the actions at the next states that have data and are not forbidden; None for all."""
     source = problem.next_states.source
     groups = rows.groups[source]
-    allowed = q.mask(rows.next_states[source], groups)
-    allowed &= problem.design.counts.any(0) if phase.shared else q.supported[groups]
+    among = np.asarray(problem.design.counts.any(0)) if phase.shared else True
+    allowed = q.allowed(rows.next_states[source], groups, among)
     require_an_action(allowed, rows.index[source], "the next state of row")
     return None if allowed.all() else q.tensor(allowed)
 

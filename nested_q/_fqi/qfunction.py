@@ -20,6 +20,7 @@ from ..approximators.base import Approximator, Parameter
 from .constraints import Mask
 from .resources import require_memory
 from .schemes import Phase
+from .support import Support, UsualCare
 
 _CHUNK = 4096
 """States. With 128 draws of 50 actions, 200 MB."""
@@ -38,12 +39,18 @@ class QFunction:
     mask: Mask
     n_draws: int
     device: torch.device
+    support: Support | None = None
+    least_propensity: float | None = None
+    """Below which an action is not allowed; None where the support only informs."""
 
     def tensor(self, values: NDArray[np.generic]) -> Tensor:
         return torch.as_tensor(np.ascontiguousarray(values), device=self.device)
 
+    def scaled(self, states: Array, groups: Codes) -> Array:
+        return self.scaler(self.units.to_background(states, groups))
+
     def inputs(self, states: Array, groups: Codes) -> Tensor:
-        return self.tensor(self.scaler(self.units.to_background(states, groups)))
+        return self.tensor(self.scaled(states, groups))
 
     @torch.no_grad()
     def __call__(self, states: Array, groups: Codes, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -94,9 +101,27 @@ class QFunction:
 
         return mean
 
-    def allowed(self, states: Array, groups: Codes) -> Flags:
-        """(state, action): whether the action has data behind it and is not forbidden."""
+    @property
+    def learned_support(self) -> Support:
+        if self.support is None:
+            raise ValueError(
+                "This model's file, of format 1, does not say what the log supports. Fit it again."
+            )
+        return self.support
+
+    def usual_care(self, states: Array, groups: Codes) -> UsualCare:
+        return self.learned_support(self.scaled(states, groups), groups, self.least_propensity)
+
+    def permitted(self, states: Array, groups: Codes) -> Flags:
+        """(state, action): whether the action was ever logged, and is not forbidden."""
         return self.supported[groups] & self.mask(states, groups)
+
+    def allowed(self, states: Array, groups: Codes, among: Flags | bool = True) -> Flags:
+        """(state, action): the permitted actions that keep to the support, where that is asked for."""
+        permitted = self.permitted(states, groups) & among
+        return (
+            permitted if self.least_propensity is None else self.usual_care(states, groups).narrow(permitted)
+        )
 
     def parameters(self, actions: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
         """Of all phases, by ArviZ group, under the given labels."""

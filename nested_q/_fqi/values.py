@@ -94,11 +94,10 @@ class NextValues:
 
     def targets(self) -> Tensor:
         """(draw, row) Bellman targets, less the offset."""
-        problem, of_row = self._problem, self._problem.next_states.of_row
+        problem = self._problem
         # Fresh memory of this size costs more than the arithmetic on it.
-        values = self._buffer = torch.cat(self.by_span, dim=1, out=self._buffer)
-        if of_row is not None:
-            values = values.gather(1, of_row.expand(len(values), -1))
+        self._buffer = torch.cat(self.by_span, dim=1, out=self._buffer)
+        values = problem.next_states.by_row(self._buffer)
         targets = bellman.targets(problem.rewards, problem.discounts, values, problem.q_range, out=values)
         self._guard.observe(targets)
         return targets if problem.offset is None else targets.sub_(problem.offset)
@@ -129,9 +128,9 @@ class NextValues:
 
     def guard_effect(self) -> float:
         """About how far the guard has moved the most affected group's values, in posterior deviations."""
-        problem, of_row = self._problem, self._problem.next_states.of_row
-        guarded, discounts = self._guarded, problem.discounts.mean(0)
-        per_step = _SPREADS_PER_UNIT * discounts * (guarded if of_row is None else guarded[of_row])
+        problem = self._problem
+        guarded = problem.next_states.by_row(self._guarded[None])[0]
+        per_step = _SPREADS_PER_UNIT * problem.discounts.mean(0) * guarded
         groups = map(problem.design.group_rows, range(problem.design.n_groups))
         shifts = [per_step[rows].mean().abs() for rows in groups if rows.start < rows.stop]
         return torch.stack(shifts).max().item() * problem.design.horizon

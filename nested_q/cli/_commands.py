@@ -56,7 +56,10 @@ def main() -> None:
 @table_options
 @model_options
 @click.option(
-    "--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="The function class."
+    "--approximator",
+    type=click.Choice([*APPROXIMATORS, "factored", "auto"]),
+    default="gp",
+    help="The function class. auto chooses one from the data, and keeps to the support.",
 )
 @click.option("--out", required=True, type=Path, metavar="FILE", help="The model file to write.")
 @click.option("--checkpoint", type=Path, metavar="FILE", help="Keep the work here, and resume from it.")
@@ -79,13 +82,23 @@ def fit(
     check_outputs([out, checkpoint, coefficients], options["table"])
     if coefficients is not None and approximator != "linear":
         raise click.UsageError("--coefficients needs --approximator linear.")
+    if checkpoint is not None and approximator == "auto":
+        raise click.UsageError("--checkpoint needs a named --approximator.")
     from .._tables.labels import as_text
     from .._tables.writing import write_table
     from ._inputs import data_and_models
     from ._report import describe_fit
 
     data, models = data_and_models([approximator], **options)
-    model = models[approximator].fit(data, checkpoint=checkpoint)
+    if approximator == "auto":
+        settings = {
+            name: value for name, value in models["auto"].get_params(deep=False).items() if value is not None
+        }
+        del settings["approximator"]
+        model = (choice := nq.choose_model(data, **settings)).model
+        click.echo(f"{choice}\n")
+    else:
+        model = models[approximator].fit(data, checkpoint=checkpoint)
     model.save(out)
     click.echo(f"{describe_fit(model, data, level)}\n\nWrote {out}")
     if coefficients is not None:
@@ -96,7 +109,7 @@ def fit(
 
 def _approximators(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
     given = [name for value in values for name in names(context, option, value) or ()]
-    return [click.Choice(list(APPROXIMATORS))(name, option, context) for name in given]
+    return [click.Choice([*APPROXIMATORS, "factored"])(name, option, context) for name in given]
 
 
 @main.command()
@@ -192,17 +205,24 @@ def predict(
 
     kept, rng = label_in(model.actions_, usual), np.random.default_rng(model.seed if seed is None else seed)
 
-    def lines(q: nq.Posterior) -> pd.DataFrame:
+    serving, states = fit.locate(frame, None, new_groups)
+
+    def lines(rows: slice, q: nq.Posterior) -> pd.DataFrame:
         chosen = q.recommend(rule, level=level, usual=kept, seed=rng)
         table = q.summary(level).drop(columns="sd").assign(recommended=(chosen[:, None] == q.actions).ravel())
         if len(fit.schema.action_columns) > 1:
             for position, column in enumerate(fit.schema.action_columns):
                 table[f"action_{column.name}"] = table["action"].str[position]
             table["action"] = table["action"].map(as_text)
+        if fit.q.support is not None:
+            care = serving.q.usual_care(states.values[rows], states.groups[rows])
+            table = table.assign(propensity=care.propensities.ravel(), supported=care.supported.ravel())
+            table["deferred"] = (
+                table["recommended"] & ~table["supported"] & (fit.q.least_propensity is not None)
+            )
         return table
 
-    serving, states = fit.locate(frame, None, new_groups)
-    write_table(out, (lines(q) for _, q in serving.posterior_chunks(states)))
+    write_table(out, (lines(*chunk) for chunk in serving.posterior_chunks(states)))
     kind = model.posterior(frame[:1], new_groups=new_groups).interval(level).description
     click.echo(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
 

@@ -13,6 +13,7 @@ import click
 import pandas as pd
 import torch
 
+from .._factored.model import FactoredModel
 from .._tables.columns import listed, pick, plain
 from .._tables.labels import are_combinations, as_text, find
 from .._tables.reading import Format, read_table
@@ -25,6 +26,7 @@ from ..transitions import Transitions
 from ..transitions._long import as_list
 
 _NEEDED = ("episode", "time", "state", "action", "reward")
+_FACTORED = ("factored", "auto")
 _SINGLE_COLUMNS = ("episode", "time", "action", "reward", "terminal", "subject")
 _CLASS_OPTIONS = {
     "formula": "--formula",
@@ -193,7 +195,7 @@ def _priors(typed: Sequence[str]) -> dict[str, Any]:
 
 def _approximators(names: Sequence[str], options: dict[str, Any]) -> dict[str, Approximator]:
     """Each takes those of the classes' options that it has."""
-    approximators = {name: approximator(name) for name in names}
+    approximators = {name: FactoredModel() if name in _FACTORED else approximator(name) for name in names}
     options["priors"] = _priors(options["priors"]) or None
     for setting, flag in _CLASS_OPTIONS.items():
         if (value := options.pop(setting)) is not None:
@@ -212,8 +214,10 @@ def data_and_models(
 ) -> tuple[Transitions, dict[str, NFQI]]:
     models = {name: NFQI(one) for name, one in _approximators(approximators, options).items()}
     settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
-    for model in models.values():
-        check_settings(model.set_params(**settings).get_params(deep=False))
+    for name, model in models.items():
+        model.set_params(**settings)
+        if name != "auto":  # That chooses a class to suit them.
+            check_settings(model.get_params(deep=False))
     frame = read_decisions(table, options)
     data = transitions(frame, **options)
     levels = dict(reversed(data.schema.levels))

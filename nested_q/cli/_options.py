@@ -42,6 +42,12 @@ def _connect(context: click.Context, _option: click.Parameter, address: str | No
         context.meta["on_cluster"] = True
 
 
+def _support(context: click.Context, option: click.Parameter, value: str | None) -> bool | float | None:
+    if value in ("on", "off"):
+        return value == "on"
+    return None if value is None else click.FloatRange(0, 1, max_open=True)(value, option, context)
+
+
 file_options = with_options(
     click.argument("table", type=EXISTING_FILE),
     click.option("--encoding", default="utf-8", help="Of a text file."),
@@ -123,6 +129,14 @@ model_options = with_options(
         multiple=True,
         metavar="ACTION COLUMN COMPARISON VALUE",
         help="Rule an action out, as in: --forbid raise dose_mg '>=' 120. May be repeated.",
+    ),
+    click.option(
+        "--support",
+        is_flag=False,
+        flag_value="on",
+        metavar="[on|off|PROBABILITY]",
+        callback=_support,
+        help="Keep to actions that the log supports. Without it, a fit warns of those that it does not.",
     ),
     click.option("--max-iter", type=click.IntRange(1), help="The most iterations."),
     seed_option,

@@ -38,6 +38,11 @@ def with_group_columns(table: pd.DataFrame, data: Transitions) -> pd.DataFrame:
     return table.assign(group=table["group"].map(as_text), **levels)
 
 
+def _without_support(model: NFQI, data: Transitions) -> pd.Series:
+    lacks = ~fitted(model).q.usual_care(data.states, data.groups).supported.any(1)
+    return pd.Series(lacks).groupby(data.groups).mean().rename(lambda code: as_text(data.group_labels[code]))
+
+
 def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
     counts, values = data.summary(), model.summary(data, level)
     used, left_out = counts["rows_used"].sum(), counts["rows_left_out"].sum()
@@ -61,6 +66,11 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
         f"Share of rows where each action is recommended\n{recommended.to_string(float_format=share)}",
         f"Share of rows where it was taken\n{logged.to_string(float_format=share)}",
     ]
+    if fitted(model).q.least_propensity is not None:
+        lacking = _without_support(model, data).to_string(float_format=share)
+        sections.append(
+            f"Share of rows where the log supports no action, so that usual care decides\n{lacking}"
+        )
     if model.dynamics_error_ is not None:
         errors = model.dynamics_error_.to_string(index=False, float_format="{:.3g}".format)
         sections.append(f"Error of the dynamics on held-out episodes, and of a constant (baseline)\n{errors}")

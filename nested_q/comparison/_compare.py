@@ -22,7 +22,7 @@ from .._utils.html import captioned, rounded
 from .._utils.parallel import alone
 from ..approximators._checks import check_level
 from ..approximators.base import Approximator
-from ..errors import DataError, FitWarning, NearTieWarning
+from ..errors import DataError, FitWarning, NearTieWarning, SupportWarning
 from ..model import NFQI
 from ..ope._fqe import Settings
 from ..ope._log import choose_horizon
@@ -144,7 +144,8 @@ def compare(
         warnings.warn(failure, FitWarning, stacklevel=2)
     for note in first_notes(result).itertuples():
         if note.kind not in ("failure", NearTieWarning.__name__):
-            warnings.warn(f"Model {note.model!r}, fold {note.fold}: {note.message}", FitWarning, stacklevel=2)
+            kind = SupportWarning if note.kind == SupportWarning.__name__ else FitWarning
+            warnings.warn(f"Model {note.model!r}, fold {note.fold}: {note.message}", kind, stacklevel=2)
     return result
 
 

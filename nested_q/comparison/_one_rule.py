@@ -81,9 +81,16 @@ class OneRule:
         states = States(values, np.full(len(values), self.group), labels)
         return self.fit.posterior(*states), self.fit.posterior(*self.fit.in_background(states))
 
+    def _common(self, own: Posterior, background: Posterior) -> Flags:
+        """Where the groups' supports do not meet, the group cannot follow, and keeps to its own."""
+        both = own.allowed & background.allowed
+        if self.fit.q.least_propensity is None:
+            return both
+        return np.where(both.any(1, keepdims=True), both, own.allowed)
+
     def _choices(self, states: Array, labels: pd.Index) -> _Choices:
         own, background = self._posteriors(states, labels)
-        both = own.allowed & background.allowed
+        both = self._common(own, background)
         if len(stuck := np.flatnonzero(~both.any(1))):
             raise DataError(
                 f"No one rule can serve group {self.fit.schema.groups[self.group]!r} and the background: at "
@@ -145,7 +152,7 @@ class OneRule:
         """Against the most often logged action: the best known, and chosen with no regard to the rewards."""
         rows = np.sort(rng.permutation(len(self.data))[:_BAND_ROWS])
         own, background = self._posteriors(self.data.states[rows], self.data.index[rows])
-        both = own.allowed & background.allowed
+        both = self._common(own, background)
         baseline = np.where(both, np.bincount(self.data.actions, minlength=both.shape[1]), -1).argmax(1)
         state, action = np.nonzero(both & (np.arange(both.shape[1]) != baseline[:, None]))
         difference, actions = own.draws - background.draws, label_array(self.fit.schema.actions)

@@ -13,8 +13,8 @@ from .._fqi import bellman
 from .._fqi.perturbation import few_subjects
 from .._tables.columns import listed
 from .._tables.groups import Grouping
-from .._utils.arrays import Codes, Flags
-from ..errors import FitWarning, NearTieWarning
+from .._utils.arrays import Array, Codes, Flags
+from ..errors import FitWarning, NearTieWarning, SupportWarning
 from ..posterior import Posterior
 from ..transitions import Transitions
 from ..transitions._episodes import sampled_rows
@@ -24,7 +24,9 @@ from ._fitted import Fitted
 _RANGE_SLACK = 0.1
 """The share of the range by which a smooth fit may overshoot it without a warning. Set by hand."""
 _FEW_REWARDS = 12
-_MOST_TIED_NAMED = 4
+_MOST_NAMED = 4
+_UNSUPPORTED_SHARE = 0.1
+"""A few outlying states lack support in any table. Set by hand."""
 
 
 def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
@@ -42,6 +44,10 @@ def diagnose(fit: Fitted, data: Transitions) -> None:
     logged = fit.posterior(data.states[rows], data.groups[rows], data.index[rows])
     warn_if_out_of_range(logged, data, settings["gamma"])
     warn_of_near_ties(logged, data.groups[rows], data, settings["gamma"])
+    if settings["support"] is None:
+        supported = fit.marks(data.states[rows], data.groups[rows], logged.recommend())["supported"]
+        warn_of_lacking_support(~supported.to_numpy(), data.groups[rows], data)
+    warn_of_unclear_gain(fit.q.learned_support.least_ratios, data)
 
 
 def _named_levels(grouping: Grouping) -> Iterator[tuple[int, int]]:
@@ -68,7 +74,7 @@ def warn_of_unseen_actions(data: Transitions, grouping: Grouping, supported: Fla
 
 
 def warn_of_leak(fit: Fitted, data: Transitions) -> None:
-    if message := leak(data, lambda rows: fit.q.allowed(data.states[rows], data.groups[rows])):
+    if message := leak(data, lambda rows: fit.q.permitted(data.states[rows], data.groups[rows])):
         warn(message)
 
 
@@ -132,20 +138,45 @@ def warn_if_out_of_range(q: Posterior, data: Transitions, gamma: float) -> None:
         )
 
 
+def _where(holds: Flags, groups: Codes, data: Transitions, least: float, summed_up: str) -> str:
+    """The groups in more than the `least` share of whose states something holds, in words."""
+    shares = np.bincount(groups, holds) / np.bincount(groups)
+    named = [
+        f"{share:.0%} of the states of group {label!r}"
+        for share, label in zip(shares, data.group_labels, strict=True)
+        if share > least
+    ]
+    if len(named) > _MOST_NAMED:
+        return f"{summed_up} of {len(named)} of the {len(shares)} groups"
+    return " and ".join(named)
+
+
+def warn_of_lacking_support(lacks: Flags, groups: Codes, data: Transitions) -> None:
+    if where := _where(lacks, groups, data, _UNSUPPORTED_SHARE, f"{lacks.mean():.0%} of all states, those"):
+        warn(
+            f"The recommended action lacks support in {where}: few or no similar rows took it, so its Q is "
+            "extrapolated. Set support=True (--support) to keep to the log, or False to accept this.",
+            SupportWarning,
+        )
+
+
+def warn_of_unclear_gain(least_ratios: Array, data: Transitions) -> None:
+    if cautious := [label for label, ratio in zip(data.group_labels, least_ratios, strict=True) if ratio]:
+        whose = "" if least_ratios.all() else f" in group {listed(cautious)}"
+        warn(
+            f"The log shows no clear gain over usual care{whose}, so the policy keeps to actions that are "
+            f"taken at least {least_ratios.max():g} times as often as the commonest. To lift that, collect "
+            "more episodes or give support a number, such as 0.01.",
+            SupportWarning,
+        )
+
+
 def warn_of_near_ties(q: Posterior, groups: Codes, data: Transitions, gamma: float) -> None:
     if gamma == 0 or data.terminals[data.usable].all():
         return  # No maximum enters a target.
-    shares = np.bincount(groups, q.prob_best.max(1) < 0.9) / np.bincount(groups)
-    tied = [
-        f"{share:.0%} of the states of group {label!r}"
-        for share, label in zip(shares, data.group_labels, strict=True)
-        if share > 0.5
-    ]
-    if len(tied) > _MOST_TIED_NAMED:
-        tied = [f"most states of {len(tied)} of the {len(shares)} groups"]
-    if tied:
+    if tied := _where(q.prob_best.max(1) < 0.9, groups, data, 0.5, "most states"):
         warn(
-            f"Near-ties: no action is best with probability 0.9 in {' and '.join(tied)}. Noise then "
+            f"Near-ties: no action is best with probability 0.9 in {tied}. Noise then "
             "biases the level of Q; the default backup corrects for that only roughly, and widens the "
             "intervals. Contrasts between actions are little affected.",
             NearTieWarning,

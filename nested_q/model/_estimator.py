@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 from tqdm import tqdm
@@ -56,8 +55,9 @@ class NFQI(BaseEstimator):
     """Nested fitted Q-iteration: Q = g_s + 1[z = k]·g_k, with a Bellman recursion for every draw.
 
     Args:
-        approximator: The function class, or any scikit-learn regressor, which is then nested by backfitting:
-            far slower, with bootstrap draws, and not to be saved. It is cloned, never changed.
+        approximator: The function class, a `FactoredModel`, or any scikit-learn regressor, which is then
+            nested by backfitting: far slower, with bootstrap draws, and not to be saved. It is cloned, never
+            changed.
         gamma: The discount, from 0 to 1. 1 needs episodes that end.
         scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
@@ -70,6 +70,11 @@ class NFQI(BaseEstimator):
             policy avoids states with little data. Q is then a cautious value, no longer an estimate of Q*.
         forbid: Rules (action, condition, ...), such as [("raise", ("dose_mg", ">=", 120))]. Where all of a
             rule's conditions hold, its action is neither recommended nor counted on in the future.
+        support: True keeps the recommendation and the backup to actions that the log supports in that state
+            and group: those that usual care takes there with probability 0.01, or another that is given
+            here, and in at least five similar rows. Where there is none, it defers to usual care's likeliest.
+            With True, a `FactoredModel` that finds no clear gain keeps to the commonest actions.
+            None warns of recommendations that lack support, and False does not.
         tol: Stop within this distance of the fixed point. The unit is the reward's standard deviation, or
             ten posterior standard deviations of a state's value where that is more.
         max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000,
@@ -101,6 +106,7 @@ class NFQI(BaseEstimator):
         backup: str = "debiased",
         pessimism: float = 0.0,
         forbid: Rules | None = None,
+        support: bool | float | None = None,
         tol: float = 0.01,
         max_iter: int | None = None,
         seed: int | None = 0,
@@ -116,6 +122,7 @@ class NFQI(BaseEstimator):
         self.backup = backup
         self.pessimism = pessimism
         self.forbid = forbid
+        self.support = support
         self.tol = tol
         self.max_iter = max_iter
         self.seed = seed
@@ -274,23 +281,31 @@ class NFQI(BaseEstimator):
         usual: Any = None,
         seed: int | None = None,
         new_groups: bool = False,
-    ) -> NDArray[Any]:
+        marks: bool = False,
+    ) -> Any:
         """The recommended action's label for each state. `Posterior.recommend` describes the rules.
 
         Args:
             seed: For "thompson"; None takes the model's. Vary it between calls to explore.
             new_groups: As for `posterior`.
+            marks: Give a frame in place of an array: the `action`, its `propensity` under usual care,
+                whether the log `supported` it, and whether `support=` `deferred` to usual care.
         """
         fit, parsed = fitted(self).locate(states, group, new_groups)
         rng = np.random.default_rng(self.seed if seed is None else seed)
         index = None if usual is None else self._schema.as_frame(states).index
         each = None if index is None else one_each(usual, index, "usual", self.actions_).to_numpy()
-        return np.concatenate(
+        actions = np.concatenate(
             [
                 q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)
                 for rows, q in fit.posterior_chunks(parsed)
             ]
         )
+        if not marks:
+            return actions
+        table = fit.marks(parsed.values, parsed.groups, actions).set_axis(parsed.labels)
+        table.insert(0, "action", actions)
+        return table
 
     def summary(self, data: Transitions, level: float = 0.9) -> pd.DataFrame:
         """Per group of `data`: the value of acting optimally from its episodes' first states, with an

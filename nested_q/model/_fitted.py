@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
@@ -26,6 +27,7 @@ from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._fingerprints import Fingerprints
+from ._settings import maximum
 
 
 class States(NamedTuple):
@@ -48,7 +50,7 @@ class Fitted:
 
     @property
     def maximum(self) -> Maximum:
-        return Maximum(self.settings["backup"], float(self.settings["pessimism"]))
+        return maximum(self.settings)
 
     @property
     def method(self) -> str:
@@ -111,6 +113,16 @@ class Fitted:
         for rows in chunks(max(1, len(states.labels))):
             yield rows, self.posterior(states.values[rows], states.groups[rows], states.labels[rows])
 
+    def marks(self, states: Array, groups: Codes, recommended: NDArray[Any]) -> pd.DataFrame:
+        """What the log says of each state's recommended action."""
+        care, chosen = self.q.usual_care(states, groups), codes(pd.Series(recommended), self.schema.actions)
+        taken = np.arange(len(chosen)), chosen.astype(np.int64)
+        supported = care.supported[taken]
+        deferred = ~supported & (self.q.least_propensity is not None)
+        return pd.DataFrame(
+            {"propensity": care.propensities[taken], "supported": supported, "deferred": deferred}
+        )
+
     def summary(self, logged: States, starts: Flags, level: float) -> pd.DataFrame:
         states, groups, _ = logged
         recommended = np.concatenate([q.recommend() for _, q in self.posterior_chunks(logged)])
@@ -126,6 +138,10 @@ class Fitted:
         chosen = codes(pd.Series(recommended), self.schema.actions)
         for code, action in enumerate(self.schema.actions):
             table[f"share {action}"] = [np.mean(chosen[groups == group] == code) for group in present]
-        policy = "the pessimistic policy" if self.settings["pessimism"] else "the optimal policy"
+        policy = "the recommended policy" if self.maximum.kind == "recommended" else "the optimal policy"
+        if self.settings["pessimism"]:
+            policy = "the pessimistic policy"
+        if self.q.least_propensity is not None:
+            policy += " within the support"
         table.attrs = estimand(policy, self.settings["gamma"]) | {"interval": interval.description}
         return table

@@ -12,16 +12,20 @@ from sklearn.base import clone
 
 from .._dynamics import rounds
 from .._dynamics.model import Dynamics, learn_dynamics
-from .._fqi.backups import Maximum, OptimalityBackup
+from .._factored.model import FactoredModel
+from .._factored.solution import plan
+from .._fqi.backups import OptimalityBackup
 from .._fqi.loop import Loop
 from .._fqi.problem import action_mask, build_problem
 from .._fqi.resources import resolve_device
 from .._fqi.schemes import as_fitted, phases
 from .._fqi.setup import Setup, effective_horizon, encode
 from .._fqi.stopping import default_max_iter
+from .._fqi.support import Support, is_automatic, least_propensity
 from ..approximators._backfitting import as_approximator
 from ..approximators.base import Approximator
 from ..transitions import Transitions
+from ._settings import maximum
 
 HistoryRecord = dict[str, Any]
 
@@ -51,7 +55,9 @@ def set_up(data: Transitions, settings: Mapping[str, Any]) -> tuple[Setup, list[
         device=resolve_device(settings["device"]),
         **{name: settings[name] for name in ("tol", "scheme", "perturbation", "q_range", "forbid")},
     )
-    return setup, rngs
+    support = Support.learn(data, setup.zero.scaled, noise_rng.spawn(1)[0])
+    zero = replace(setup.zero, support=support, least_propensity=least_propensity(settings["support"]))
+    return replace(setup, zero=zero), rngs
 
 
 class Fitting:
@@ -108,10 +114,14 @@ class Fitting:
     def _begin_round(self) -> Loop:
         """Without dynamics, a phase is one round."""
         (phase, approximator), done, settings = self.q.phases[-1], len(self._records), self._settings
-        rows = self._rounds.rows() if self._rounds else self._setup.logged_rows()
-        problem = build_problem(self._setup, rows, phase, self._offset, self.q if done else None)
-        maximum = Maximum(settings["backup"], float(settings["pessimism"]))
-        backup = OptimalityBackup(maximum, action_mask(problem, rows, phase, self.q))
+        if isinstance(approximator, FactoredModel):
+            cautious = is_automatic(settings["support"])
+            rows, problem, anchors = plan(self._setup, phase, self._offset, self._rng, cautious=cautious)
+            approximator.lay_out(anchors, self.q)
+        else:
+            rows = self._rounds.rows() if self._rounds else self._setup.logged_rows()
+            problem = build_problem(self._setup, rows, phase, self._offset, self.q if done else None)
+        backup = OptimalityBackup(maximum(settings), action_mask(problem, rows, phase, self.q))
         del rows  # The approximator is about to need the memory.
         length = rounds.round_length(self._max_iter) if self._rounds else self._max_iter
         limits = {"tol": settings["tol"], "max_iter": min(length, self._max_iter - done)}

@@ -9,16 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from .._fqi.backups import MAXIMA
+from .._factored.model import FactoredModel
+from .._fqi.backups import MAXIMA, Maximum
 from .._fqi.schemes import SCHEMES
 from ..approximators._backfitting import as_approximator
 from ..approximators._checks import check_draws, check_gamma, require_choice, require_counts, require_number
+
+
+def maximum(settings: Mapping[str, Any]) -> Maximum:
+    """A model's draws come from one coherent posterior, in which choosing by their mean brings no bias."""
+    is_of_policy = isinstance(settings["approximator"], FactoredModel) and settings["backup"] == "debiased"
+    return Maximum("recommended" if is_of_policy else settings["backup"], float(settings["pessimism"]))
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
     as_approximator(settings["approximator"])
     if settings["dynamics"] is not None:
         as_approximator(settings["dynamics"], "dynamics")
+    if isinstance(settings["approximator"], FactoredModel):
+        require_choice("With FactoredModel, scheme", settings["scheme"], FactoredModel.SCHEMES)
+        if settings["dynamics"] is not None:
+            raise ValueError("FactoredModel learns the dynamics itself. Use dynamics=None.")
+    if not isinstance(settings["support"], bool | np.bool_ | None):
+        require_number("support", settings["support"], "True, False or a probability", 0, 1, closed="left")
     check_gamma(settings["gamma"])
     require_number("tol", settings["tol"], "a positive number", 0, closed="right")
     deviations = "a number of standard deviations from 0"

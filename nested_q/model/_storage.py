@@ -20,6 +20,7 @@ from sklearn.base import clone
 from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
 from .._fqi.schemes import as_fitted, phases
+from .._fqi.support import Support, least_propensity
 from .._tables.actions import ActionColumn
 from .._tables.groups import GroupColumn, Grouping
 from .._tables.schema import Scaler, Schema
@@ -47,13 +48,18 @@ def _check_size(manifest: int, total: int) -> None:
             )
 
 
-def _probe(q: QFunction) -> np.ndarray:
-    """Each group's mean Q at one arbitrary state, by which a load proves that it rebuilt the same Q."""
+def _typical(q: QFunction) -> tuple[np.ndarray, np.ndarray]:
+    """One arbitrary state for each group, and the groups."""
     columns, groups = q.scaler.columns, np.arange(len(q.supported))
     inputs = np.cumsum([0] + [1 if column.levels is None else len(column.indicated) for column in columns])
     typical = q.scaler.mean + 0.37 / np.where(q.scaler.inverse_scale > 0, q.scaler.inverse_scale, 1)
     state = [typical[i] if column.levels is None else 0 for column, i in zip(columns, inputs, strict=False)]
-    return q(np.tile(np.array(state, dtype=float), (len(groups), 1)), groups).mean(0).cpu().numpy()
+    return np.tile(np.array(state, dtype=float), (len(groups), 1)), groups
+
+
+def _probe(q: QFunction) -> np.ndarray:
+    """Mean Q at those, by which a load proves that it rebuilt the same Q."""
+    return q(*_typical(q)).mean(0).cpu().numpy()
 
 
 def write(path: str | os.PathLike[str], fit: Fitted) -> None:
@@ -67,6 +73,8 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
         "probe": _probe(q),
     }
     arrays["trained_on"] = fit.trained_on
+    if q.support is not None:
+        arrays |= {f"support/{name}": array for name, array in q.support.arrays().items()}
     for number, (_, approximator) in enumerate(q.phases):
         try:
             state = approximator.get_state()
@@ -120,6 +128,10 @@ def _grouping(manifest: dict[str, Any]) -> Grouping:
     return Grouping(tuple(GroupColumn(*column) for column in decode(manifest["group_columns"], ())), labels)
 
 
+def _folder(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
 def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type]) -> Fitted:
     _check_size(archive.getinfo(_MANIFEST).file_size, sum(one.file_size for one in archive.infolist()))
     manifest = json.loads(archive.read(_MANIFEST))
@@ -135,7 +147,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
         for name in dict.fromkeys(manifest["arrays"])
     }
-    settings = decode(manifest["settings"], classes)
+    settings = {"support": None} | decode(manifest["settings"], classes)
     schema = Schema(
         columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
         actions=decode(manifest["actions"], ()),
@@ -158,14 +170,16 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     grouping = as_fitted(schema.grouping, settings["scheme"], manifest.get("ignores_background", False))
     fitted_phases = []
     for number, phase in enumerate(phases(settings["scheme"], grouping)):
-        prefix = f"{number}/"
-        own = {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
-        approximator = clone(settings["approximator"])
+        own, approximator = _folder(arrays, f"{number}/"), clone(settings["approximator"])
         approximator.set_state({name: torch.as_tensor(array, device=device) for name, array in own.items()})
         fitted_phases.append((phase, approximator))
     scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
     mask = Mask(settings["forbid"], schema)
     q = QFunction(grouping, units, scaler, fitted_phases, supported, mask, manifest["draws"], device)
+    if (support := _folder(arrays, "support/")) or settings["support"] is not None:
+        least = least_propensity(settings["support"])
+        q = replace(q, support=Support.from_arrays(support), least_propensity=least)
+        q.usual_care(*_typical(q))  # Raises if the arrays do not fit together.
     expected = arrays["probe"]
     if not np.allclose(_probe(q), expected, rtol=0, atol=1e-4 * np.abs(expected).max(), equal_nan=True):
         raise ModelFileError(

@@ -43,7 +43,7 @@ def test_fit_and_predict_match_the_library():
         assert expected in report
     run(PREDICT)
     lines = pd.read_csv("q.csv")
-    assert list(lines) == ["row", "action", "mean", "lower", "upper", "prob_best", "recommended"]
+    assert list(lines)[:7] == ["row", "action", "mean", "lower", "upper", "prob_best", "recommended"]
     assert_allclose(lines["lower"], model.posterior(frame).interval(0.9)[0].ravel(), atol=1e-4)
     chosen = lines[lines["recommended"]]
     assert (chosen["row"].tolist(), chosen["action"].tolist()) == (
@@ -241,3 +241,21 @@ def test_a_fit_loads_only_the_libraries_that_it_uses():
     )
     command = [sys.executable, "-c", program, *FIT.replace("linear", "forest").split(), "--draws", "4"]
     assert subprocess.run(command, check=False).returncode == 0
+
+
+def test_the_automatic_choice_matches_the_library_and_predict_marks_the_support():
+    trial_table(200).to_csv("table.csv", index=False)
+    choice = nq.choose_model(trial(trial_table(200)), gamma=0.5)
+    assert str(choice) in run(FIT.replace("linear", "auto")).stdout
+    run(PREDICT)
+    lines, marks = (
+        pd.read_csv("q.csv").query("recommended"),
+        choice.model.predict(trial_table(200), marks=True),
+    )
+    pd.testing.assert_frame_equal(lines[marks.columns].reset_index(drop=True), marks, atol=1e-5)
+
+
+@pytest.mark.parametrize(("typed", "setting"), [("", True), ("off", False), ("0.2", 0.2)])
+def test_support_is_typed_with_or_without_a_value(typed, setting):
+    run(f"{FIT.replace('linear', 'factored')} --support {typed}")
+    assert nq.load("model.nq").support == setting

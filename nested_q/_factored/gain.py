@@ -1,0 +1,32 @@
+"""Whether the model shows a clear gain over usual care, without which its policy stays close to that."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._utils.arrays import Array, Flags
+from .planning import Planner, Process
+
+CAUTIOUS_RATIO = 0.6
+"""Of an action's propensity to the likeliest one's. The best of five, on "two doses" at 100 episodes."""
+_DEVIATIONS, _DEVIATIONS_AT_100 = 1.645, 4.5
+"""With very many subjects, and with 100. Few leave the priors' scales ill known, and the policy is chosen in
+the same model: on "two doses", gains of up to 3.6 deviations were claimed for harmful ones."""
+
+
+def is_clear(
+    planner: Planner, process: Process, allowed: Flags, propensities: Array, visits: Array, n_subjects: int
+) -> bool:
+    """From the logged states, of which `visits` has the (group, anchor) counts, over all groups together.
+
+    References:
+        Thomas, Theocharous and Ghavamzadeh (2015), High confidence policy improvement, ICML.
+    """
+    best = np.where(allowed, process.q, -np.inf).argmax(2)
+    own, usual = (
+        planner.occupancy(policy, visits / visits.sum())
+        for policy in (np.eye(allowed.shape[2])[best], propensities.reshape(allowed.shape))
+    )
+    gains = (own - usual).ravel() @ process.rewards
+    needed = _DEVIATIONS + (_DEVIATIONS_AT_100 - _DEVIATIONS) * np.sqrt(100 / n_subjects)
+    return bool(gains.mean() > needed * gains.std())

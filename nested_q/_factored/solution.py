@@ -1,0 +1,109 @@
+"""From a phase's logged rows to the problem that the loop solves: a row for each group, anchor and action."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.sparse import csr_array
+
+from .._fqi.constraints import require_an_action
+from .._fqi.problem import Moves, Problem, build_problem
+from .._fqi.qfunction import QFunction
+from .._fqi.resources import require_memory
+from .._fqi.rows import Rows
+from .._fqi.schemes import Phase
+from .._fqi.setup import Setup
+from .._fqi.stopping import default_max_iter
+from .._utils.arrays import Array, Codes
+from ..errors import DataError
+from . import anchors as anchoring
+from . import gain
+from . import representation as representing
+from .anchors import Anchors
+from .features import Features
+from .landing import Landing
+from .planning import Planner, Process
+from .representation import Steps
+from .transitions import TransitionModel
+
+_BYTES_PER_ROW, _BYTES_PER_DRAW = 2000, 40
+"""The least that a row's scenarios take, and its copies of the rewards."""
+
+
+class Plan(NamedTuple):
+    rows: Rows
+    problem: Problem
+    anchors: Anchors
+
+
+def plan(setup: Setup, phase: Phase, q: QFunction, rng: np.random.Generator, *, cautious: bool) -> Plan:
+    """With `cautious`, it narrows the support in `q` for the phase's groups, unless its gain is clear."""
+    logged = setup.logged_rows()
+    logged = logged[logged.order(phase)]
+    steps = Steps.of(logged, phase, q.units)
+    if not steps.goes_on.any():
+        raise DataError("FactoredModel needs rows with a next state. For single steps, use another class.")
+    representation = representing.learn(steps, q.scaler)
+    anchors = anchoring.choose(steps, representation, q.learned_support.centres, rng)
+    # Of groups that are fitted as one, the first stands for all. A typical level has no rows.
+    standing_for = {fitted_as: group for group, fitted_as in reversed(phase.fitted_as.items())}
+    n_groups, n_anchors, n_actions = shape = max(standing_for) + 1, len(anchors.states), q.supported.shape[1]
+    require_memory(
+        n_groups * n_anchors * n_actions * (_BYTES_PER_ROW + _BYTES_PER_DRAW * q.n_draws),
+        torch.device("cpu"),
+        f"A FactoredModel of {n_groups} groups, {n_anchors} states and {n_actions} actions",
+        "Merge some groups, or use another class.",
+    )
+    now, following = anchors.of_steps(steps, representation)
+    features = Features(representation, now, logged.action_columns, (n_groups, n_actions), rng)
+    model = TransitionModel(steps, now, following, features, rng)
+    landing = Landing(anchors, representation, n_groups)
+    planner = Planner(model, steps, anchors, shape, landing, setup.gamma, default_max_iter(setup.horizon))
+
+    groups = np.repeat([standing_for.get(own, 0) for own in range(n_groups)], n_anchors)
+    states = q.units.from_background(np.tile(anchors.states, (n_groups, 1)), groups)
+    allowed = q.allowed(states, groups)
+    require_an_action(allowed, pd.RangeIndex(len(states)), "the model's state")
+    process = planner.process(allowed.reshape(shape), q.n_draws, rng)
+    if cautious:
+        visits, propensities = np.zeros(shape[:2]), q.usual_care(states, groups).propensities
+        np.add.at(visits, (steps.groups, anchors.of_state), 1)
+        n_subjects = len(np.unique(steps.clusters))
+        if not gain.is_clear(planner, process, allowed.reshape(shape), propensities, visits, n_subjects):
+            q.learned_support.least_ratios[list(phase.fitted_as)] = gain.CAUTIOUS_RATIO
+            process = planner.process(q.allowed(states, groups).reshape(shape), q.n_draws, rng)
+
+    kept = np.flatnonzero(np.isin(range(n_groups), list(standing_for)).repeat(n_anchors * n_actions))
+    rows = _rows(process, states, groups)[kept]
+    problem = build_problem(setup, rows, phase, q)
+    reached = kept[problem.next_states.source] // n_actions
+    moves = process.terms[:, reached], process.moves[kept[rows.order(phase)]]
+    next_states = replace(problem.next_states, of_row=None, moves=tuple(_on(q.device, one) for one in moves))
+    start = q.tensor(process.q.reshape(-1, n_actions)[reached]).expand(q.n_draws, -1, -1)
+    return Plan(rows, replace(problem, next_states=next_states, start=start), anchors)
+
+
+def _rows(process: Process, states: Array, groups: Codes) -> Rows:
+    """Each has its own state for a next one, which makes the anchors the problem's next states."""
+    (n_rows, n_draws), n_actions = process.rewards.shape, process.q.shape[2]
+    states = states.repeat(n_actions, 0)
+    return Rows(
+        states=states,
+        actions=np.arange(n_rows) % n_actions,
+        groups=groups.repeat(n_actions),
+        next_states=states,
+        rewards=process.rewards,
+        continues=process.continues[:, None],
+        clusters=np.zeros(n_rows, np.int64),
+        index=pd.RangeIndex(n_rows),
+        noise=np.zeros((n_draws, 1), np.float32),
+    )
+
+
+def _on(device: torch.device, matrix: csr_array) -> Moves:
+    parts = (matrix.indices.astype(np.int64), matrix.indptr[:-1].astype(np.int64), matrix.data)
+    return Moves(*(torch.as_tensor(part, device=device) for part in parts))

@@ -1,0 +1,70 @@
+"""Centres for a cloud of points."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+from sklearn.metrics import euclidean_distances
+
+from .arrays import Array, Codes
+
+MOST_CLUSTERS = 1200
+"""Models of intensive care usually have 750 states."""
+_SAME_CLUSTER = 0.5
+"""The squared distance between two cells' centres, over that of a point from its own. Set on "clusters"."""
+_SAMPLE = 20_000
+"""Points. Enough for a thousand centres."""
+
+
+def _sampled(points: Array, rng: np.random.Generator) -> Array:
+    return points[rng.permutation(len(points))[:_SAMPLE]]
+
+
+def nearest(points: Array, centres: Array) -> Codes:
+    axes, half_norms = centres.T.astype(np.float32), (centres**2).sum(1, dtype=np.float32) / 2
+    spans = np.array_split(points.astype(np.float32), 1 + len(points) // 512)
+    return np.concatenate([(span @ axes - half_norms).argmax(1) for span in spans])
+
+
+def means(points: Array, cells: Codes) -> Array:
+    """Of each cell that has a point, in the cells' order."""
+    _, cells, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    return csr_array((1 / sizes[cells], (cells, np.arange(len(cells))))) @ points
+
+
+def _refined(points: Array, centres: Array, steps: int) -> Array:
+    """By Lloyd's algorithm. A centre that loses its points is dropped."""
+    for _ in range(steps):
+        centres = means(points, nearest(points, centres))
+    return centres
+
+
+def k_means(points: Array, most: int, rng: np.random.Generator) -> Array:
+    """Roughly. scikit-learn's own spends most of its time on the start, and warns of repeated points."""
+    points = _sampled(points, rng)[: 30 * most]
+    return _refined(points, points[:most], 4)
+
+
+def _farthest_first(points: Array, most: int) -> Array:
+    """Centres that miss no cluster, however small (Gonzalez, 1985)."""
+    points, chosen = points.astype(np.float32), [0]
+    norms, distances = (points**2).sum(1), np.full(len(points), np.inf, np.float32)
+    for _ in range(most - 1):
+        np.minimum(distances, norms + norms[chosen[-1]] - points @ (2 * points[chosen[-1]]), out=distances)
+        chosen.append(int(distances.argmax()))
+    return points[chosen].astype(float)
+
+
+def clusters(points: Array, rng: np.random.Generator) -> Array:
+    """Centres, as many as there are clusters: a cell joins a larger one that is hardly apart from it."""
+    points = _sampled(points, rng)
+    centres = _refined(points, _farthest_first(points, min(MOST_CLUSTERS, len(points) // 3 + 1)), 1)
+    _, cells, sizes = np.unique(nearest(points, centres), return_inverse=True, return_counts=True)
+    centres, ranks = means(points, cells), sizes.argsort(kind="stable").argsort()
+    within = ((points - centres[cells]) ** 2).sum() / max(1, len(points) - len(centres))
+    # Less what the centres' own errors add.
+    apart = euclidean_distances(centres, squared=True) / (within or 1.0) - 1 / sizes - 1 / sizes[:, None]
+    apart[ranks <= ranks[:, None]] = np.inf
+    joins = (apart == apart.min(1, keepdims=True)) & (apart < _SAME_CLUSTER)
+    return _refined(points, means(points, connected_components(joins, directed=False)[1][cells]), 1)
