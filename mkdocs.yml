@@ -33,6 +33,7 @@ nav:
       - model.md
       - approximators.md
       - hierarchical.md
+      - observational.md
       - comparing.md
       - policies.md
       - evaluation.md
