@@ -61,8 +61,8 @@ class ClinicalProblem:
         numbers = {label: number for number, levels in enumerate(self.actions) for label in (number, levels)}
         return np.array([numbers[tuple(label) if np.ndim(label) else label] for label in labels])
 
-    def log(self, episodes: int, seed: int) -> pd.DataFrame:
-        """Episodes under the habit, of both groups together, in episode and time order.
+    def log(self, episodes: int, seed: int, habit: Callable[..., NDArray] | None = None) -> pd.DataFrame:
+        """Episodes under the habit or another, of both groups together, in episode and time order.
 
         The columns are group, episode, time, action, reward, terminal, `state`, the same after "next_",
         `treatments`, and propensity, which is the habit's probability of the action taken.
@@ -72,12 +72,16 @@ class ClinicalProblem:
         envs = {
             g: gymnasium.make_vec(self.env_id, min(n, 500), **self._arguments(g)) for g, n in counts.items()
         }
-        habit = self.envs["background"].habit(self.habit)
+        habit = habit or self.envs["background"].habit(self.habit)
         log = collect(envs, counts, habit, seed=seed)
         names = {f"{when}x{i}": when + name for when in ("", "next_") for i, name in enumerate(self.state)}
         log, taken = log.rename(columns=names), log["action"].to_numpy()
         chosen = pd.DataFrame(np.array(self.actions)[taken], columns=self.treatments)
-        return log.join(chosen.assign(propensity=habit(log[self.state])[np.arange(len(log)), taken]))
+        return log.join(
+            chosen.assign(
+                propensity=habit(log[self.state], log["group"].to_numpy())[np.arange(len(log)), taken]
+            )
+        )
 
     def transitions(self, log: pd.DataFrame, *, structured: bool = False, **options: Any) -> nq.Transitions:
         """With `structured`, an action is its treatments' columns. `options` go to `from_frame`."""
@@ -92,7 +96,12 @@ class ClinicalProblem:
             **options,
         )
 
-    def value(self, policy: nq.NFQI | Callable[[pd.DataFrame, str], ArrayLike], **options: Any) -> pd.Series:
+    def value(
+        self,
+        policy: nq.NFQI | Callable[[pd.DataFrame, str], ArrayLike],
+        horizon: int | None = None,
+        **options: Any,
+    ) -> pd.Series:
         """Each group's value of a policy, which is asked about some 10,000 states a group at most.
 
         Args:
@@ -107,7 +116,7 @@ class ClinicalProblem:
                 return policy(states, group)
             return self.codes(policy.predict(states, group, **options))
 
-        return pd.Series({group: env.value(decide(env, group)) for group, env in self.envs.items()})
+        return pd.Series({group: env.value(decide(env, group), horizon) for group, env in self.envs.items()})
 
     @cached_property
     def habit_value(self) -> pd.Series:

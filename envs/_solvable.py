@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -67,15 +67,16 @@ class SolvableEnv(BatchedEnv):
         chunks = np.split(rows, range(_CHUNK, len(rows), _CHUNK))
         return np.concatenate([self._backup(chunk)(values) for chunk in chunks])
 
-    def value(self, policy: ArrayLike) -> float:
-        """The expected discounted return from the start, for episodes that are never truncated.
+    def value(self, policy: ArrayLike, horizon: int | None = None) -> float:
+        """The expected discounted return from the start.
 
         Args:
             policy: At each of `nodes`, an action or the probabilities of all actions.
+            horizon: The steps that count; None takes all.
         """
-        return float(self._start_probabilities @ self._values(policy))
+        return float(self._start_probabilities @ self._values(policy, horizon))
 
-    def _values(self, policy: ArrayLike) -> Array:
+    def _values(self, policy: ArrayLike, horizon: int | None = None) -> Array:
         actions, given = np.arange(np.prod([*self.TREATMENTS.values()])), np.asarray(policy, dtype=float)
         probabilities = (given[:, None] == actions) * 1.0 if given.ndim == 1 else given
         if (
@@ -88,7 +89,7 @@ class SolvableEnv(BatchedEnv):
                 f"or {len(actions)} probabilities that add up to 1."
             )
         by_latent = np.add.reduceat(probabilities, self._first_nodes) / self._node_counts[:, None]
-        return self._iterate(lambda q: (by_latent * q).sum(1))
+        return self._iterate(lambda q: (by_latent * q).sum(1), horizon)
 
     @property
     def _first_nodes(self) -> Actions:
@@ -98,9 +99,11 @@ class SolvableEnv(BatchedEnv):
     def _optimal_values(self) -> Array:
         return self._iterate(lambda q: q.max(1))
 
-    def _iterate(self, choose: Callable[[Array], Array]) -> Array:
+    def _iterate(self, choose: Callable[[Array], Array], horizon: int | None = None) -> Array:
         start = np.zeros(len(self._start_probabilities))
         backup = self._backup(self.nodes[self._first_nodes])
+        if horizon is not None:
+            return reduce(lambda values, _: choose(backup(values)), range(horizon), start)
 
         def residual(values: Array) -> Array:
             return choose(backup(values)) - values

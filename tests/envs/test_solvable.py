@@ -133,6 +133,14 @@ def test_the_checker_passes_and_wrong_input_is_named(kind):
             call()
 
 
+def test_the_value_over_the_logged_steps_is_the_logs_mean_return():
+    ward = PROBLEMS["ward, mostly right"]
+    log = ward.log(4000, seed=0).query("time < 5")
+    returns = (log["reward"] * ward.gamma ** log["time"]).groupby([log["group"], log["episode"]]).sum()
+    exact, by_group = ward.value(ward.envs["background"].habit(ward.habit), 5), returns.groupby("group")
+    assert ((by_group.mean() - exact).abs() < 3.5 * by_group.sem()).all()
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_a_policys_q_is_the_mean_return_after_each_logged_action(name):
     problem = PROBLEMS[name]
