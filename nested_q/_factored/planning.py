@@ -18,7 +18,7 @@ from .landing import Landing, by_rows
 from .representation import Steps
 from .transitions import Forecast, Situations, TransitionModel
 
-_CORRECTIONS = 3
+CORRECTIONS = 3
 """The cells' effects depend on the values, which depend on them. A further round changes little."""
 _ROUGH = 1e-4
 """Of the largest reward. The loop takes the values from there."""
@@ -64,19 +64,54 @@ class Planner:
         self._shares, self._rewards, self._moves = np.hstack(shares), np.hstack(rewards), vstack(moves, "csr")
         self._correction, self._steps, self._anchors = Correction(steps, anchors, shape), steps, anchors
         self._values = np.zeros(self._terms.shape[1])
+        self.shape, self._known = shape, np.ones(shape[:2])
+        self.discounts = gamma * self._shares[0]
+        """For each row, with its chance of going on."""
+        self.smooth_rewards = (self._shares * self._rewards).sum(0)
+        """Without the cells' effects."""
+
+    def allow_for_dropout(self, known: Array) -> None:
+        """Given the (group, anchor) share of next states that are known. The model saw only those rows go on,
+        but every row that ended."""
+        shares = np.r_[self._shares[:1] / known.repeat(self.shape[2]), self._shares[1:]]
+        shares, self._known = shares / shares.sum(0), known
+        self.discounts, self.smooth_rewards = self._gamma * shares[0], (shares * self._rewards).sum(0)
 
     def _forecasts(self) -> Iterator[Forecast]:
         for rows in chunks(len(self._situations.actions)):
             yield self._model.forecast(self._situations.at(rows))
 
-    def _expected(self, values: Array) -> Array:
+    def expected(self, values: Array) -> Array:
+        """For each row, the next state's value, given that the episode goes on."""
         return self._moves @ (self._terms @ values)
+
+    def advance(self, taken: Array) -> Array:
+        """From (group, anchor, action) chances to the discounted (group, anchor) ones a step later."""
+        return (self.discounts * taken.ravel() @ self._moves @ self._terms).reshape(taken.shape[:2])
+
+    def logged_moves(self) -> tuple[csr_array, Array]:
+        """The discounted (row, state) counts of where the logged steps led, and each row's steps."""
+        steps, anchors, size = self._steps, self._anchors, math.prod(self.shape)
+        cells = np.ravel_multi_index((steps.groups, anchors.of_state, steps.actions), self.shape)
+        reached = steps.groups * self.shape[1] + anchors.of_next
+        weights = np.where(steps.goes_on, 1 / self._known[steps.groups, anchors.of_state], 1)
+        counts = csr_array(
+            (self._gamma * weights * steps.goes_on, (cells, reached)), (size, self._known.size)
+        )
+        return counts, np.bincount(cells, weights, size).astype(float)
+
+    def rewards(self, values: Array) -> Array:
+        """With the effects of the cells that the logged rows show, where the states have these values."""
+        values = self._gamma * values
+        mean, square = self.expected(values), self.expected(values**2)
+        expected = Expected(self._shares, self._rewards, mean, square - mean**2)
+        return self.smooth_rewards + self._correction.fit(expected, values)
 
     def solve(self, rewards: Array, allowed: Flags) -> Array:
         """The mean model's Q, shaped like `allowed`: (group, anchor, action)."""
-        barred, discounts = np.where(allowed, 0, -math.inf), self._gamma * self._shares[0]
+        barred = np.where(allowed, 0, -math.inf)
         for _ in range(self._max_iter):
-            q = (rewards + discounts * self._expected(self._values)).reshape(barred.shape)
+            q = (rewards + self.discounts * self.expected(self._values)).reshape(barred.shape)
             self._values, before = (q + barred).max(2).ravel(), self._values
             if np.abs(self._values - before).max() <= _ROUGH * np.abs(rewards).max():
                 break
@@ -87,13 +122,12 @@ class Planner:
         present, total = starts, np.zeros(policy.shape)
         for _ in range(self._max_iter):
             total += (taken := present[:, :, None] * policy)
-            going_on = self._gamma * self._shares[0] * taken.ravel()
-            present = (going_on @ self._moves @ self._terms).reshape(starts.shape)
+            present = self.advance(taken)
             if np.abs(present).sum() <= _ROUGH:
                 break
         return total
 
-    def _deviations(self, values: Array, n_draws: int) -> Array:
+    def _model_deviations(self, values: Array, n_draws: int) -> Array:
         draws, by_term = self._model.draw(n_draws), self._terms @ values
         return np.vstack(
             [
@@ -102,30 +136,29 @@ class Planner:
             ]
         )
 
-    def _residuals(self, q: Array) -> Array:
+    def _residuals(self, q: Array, values: Array) -> Array:
         """Of the logged rows' Bellman equations."""
         steps, anchors = self._steps, self._anchors
-        reached = self._values.reshape(q.shape[:2])[steps.groups, anchors.of_next]
+        reached = values.reshape(q.shape[:2])[steps.groups, anchors.of_next]
         expected = q[steps.groups, anchors.of_state, steps.actions]
         return steps.rewards + self._gamma * steps.goes_on * reached - expected
 
+    def deviations(self, q: Array, values: Array, n_draws: int, rng: np.random.Generator) -> Array:
+        """(row, draw) what each posterior draw adds to the last `rewards`, to first order about this Q."""
+        by_model = self._model_deviations(self._gamma * values, n_draws) + self._correction.deviations(
+            n_draws, rng
+        )
+        residuals = self._residuals(q, values)
+        by_subjects = subject_effects.deviations(self._steps, residuals, self.shape[::2], n_draws, rng)
+        return (by_model.reshape(*self.shape, n_draws) + by_subjects[:, None]).reshape(-1, n_draws)
+
     def process(self, allowed: Flags, n_draws: int, rng: np.random.Generator) -> Process:
         """Its draws are linearized about the mean model's best policy among the allowed actions."""
-        smooth = (self._shares * self._rewards).sum(0)
-        q = self.solve(smooth, allowed)
-        for _ in range(_CORRECTIONS):
-            values = self._gamma * self._values
-            mean, square = self._expected(values), self._expected(values**2)
-            rewards = smooth + self._correction.fit(
-                Expected(self._shares, self._rewards, mean, square - mean**2), values
-            )
+        q = self.solve(self.smooth_rewards, allowed)
+        for _ in range(CORRECTIONS):
+            rewards = self.rewards(self._values)
             q = self.solve(rewards, allowed)
-        half = math.ceil(n_draws / 2)
-        deviations = self._deviations(self._gamma * self._values, half) + self._correction.deviations(
-            half, rng
-        )
-        by_subjects = subject_effects.deviations(self._steps, self._residuals(q), q.shape[::2], half, rng)
-        deviations = deviations.reshape(*q.shape, half) + by_subjects[:, None]
+        deviations = self.deviations(q, self._values, math.ceil(n_draws / 2), rng)
         # In pairs of opposite sign, so that the draws' mean is the mean model's.
         paired = np.stack([deviations, -deviations], axis=-1).reshape(len(rewards), -1)[:, :n_draws]
         return Process(rewards[:, None] + paired, self._shares[0], self._moves, self._terms, q)

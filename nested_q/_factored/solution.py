@@ -13,25 +13,16 @@ from scipy.sparse import csr_array
 from .._fqi.constraints import require_an_action
 from .._fqi.problem import Moves, Problem, build_problem
 from .._fqi.qfunction import QFunction
-from .._fqi.resources import require_memory
 from .._fqi.rows import Rows
 from .._fqi.schemes import Phase
 from .._fqi.setup import Setup
 from .._fqi.stopping import default_max_iter
 from .._utils.arrays import Array, Codes
 from ..errors import DataError
-from . import anchors as anchoring
-from . import gain
-from . import representation as representing
+from . import gain, learning
 from .anchors import Anchors
-from .features import Features
-from .landing import Landing
-from .planning import Planner, Process
+from .planning import Process
 from .representation import Steps
-from .transitions import TransitionModel
-
-_BYTES_PER_ROW, _BYTES_PER_DRAW = 2000, 40
-"""The least that a row's scenarios take, and its copies of the rewards."""
 
 
 class Plan(NamedTuple):
@@ -47,22 +38,14 @@ def plan(setup: Setup, phase: Phase, q: QFunction, rng: np.random.Generator, *, 
     steps = Steps.of(logged, phase, q.units)
     if not steps.goes_on.any():
         raise DataError("FactoredModel needs rows with a next state. For single steps, use another class.")
-    representation = representing.learn(steps, q.scaler)
-    anchors = anchoring.choose(steps, representation, q.learned_support.centres, rng)
     # Of groups that are fitted as one, the first stands for all. A typical level has no rows.
     standing_for = {fitted_as: group for group, fitted_as in reversed(phase.fitted_as.items())}
-    n_groups, n_anchors, n_actions = shape = max(standing_for) + 1, len(anchors.states), q.supported.shape[1]
-    require_memory(
-        n_groups * n_anchors * n_actions * (_BYTES_PER_ROW + _BYTES_PER_DRAW * q.n_draws),
-        torch.device("cpu"),
-        f"A FactoredModel of {n_groups} groups, {n_anchors} states and {n_actions} actions",
-        "Merge some groups, or use another class.",
+    view = learning.view(steps, q.scaler, q.learned_support.centres, rng)
+    sizes = learning.Sizes(
+        max(standing_for) + 1, q.supported.shape[1], q.n_draws, default_max_iter(setup.horizon)
     )
-    now, following = anchors.of_steps(steps, representation)
-    features = Features(representation, now, logged.action_columns, (n_groups, n_actions), rng)
-    model = TransitionModel(steps, now, following, features, rng)
-    landing = Landing(anchors, representation, n_groups)
-    planner = Planner(model, steps, anchors, shape, landing, setup.gamma, default_max_iter(setup.horizon))
+    anchors, planner = view.anchors, learning.planner(view, logged.action_columns, sizes, setup.gamma, rng)
+    n_groups, n_anchors, n_actions = shape = planner.shape
 
     groups = np.repeat([standing_for.get(own, 0) for own in range(n_groups)], n_anchors)
     states = q.units.from_background(np.tile(anchors.states, (n_groups, 1)), groups)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .._tables.schema import Scaler
+from .._tables.schema import Scaler, Schema
 from .._utils.arrays import Array, Codes
 from ..approximators._actions import ActionColumn
 from ..approximators._coding import Coding, Column
@@ -21,6 +21,10 @@ from .qfunction import QFunction
 from .schemes import Phase
 
 _NOT_BY_ROW = ("noise", "action_columns")
+
+
+def action_columns(schema: Schema) -> tuple[ActionColumn, ...]:
+    return tuple(_action_column(*factor) for factor in schema.action_factors())
 
 
 def _action_column(levels: Codes, positions: Array | None) -> ActionColumn:
@@ -58,7 +62,7 @@ class Rows:
             clusters=perturbation.clusters,
             noise=perturbation.noise,
             index=data.index,
-            action_columns=tuple(_action_column(*factor) for factor in data.schema.action_factors()),
+            action_columns=action_columns(data.schema),
         )[data.usable]
 
     def __len__(self) -> int:
