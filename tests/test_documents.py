@@ -2,7 +2,6 @@
 
 import re
 import runpy
-from contextlib import nullcontext
 
 import markdown
 import nbformat
@@ -10,8 +9,6 @@ import pytest
 import yaml
 from nbclient import NotebookClient
 from support import ROOT, examples
-
-import nested_q as nq
 
 PAGES = [str(path.relative_to(ROOT)) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
@@ -21,9 +18,7 @@ NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page) and "writing" not in page])
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # The tutorial shows what too few patients look like.
-    with pytest.warns(nq.OverlapWarning, match="renal") if "tutorial" in page else nullcontext():
-        exec(compile(examples(page), page, "exec"), {})
+    exec(compile(examples(page), page, "exec"), {})
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -27,6 +27,7 @@ _EPSILON, _LOGGING_EPSILON = 0.4, 0.6
 _SIZES = (100, 300, 1000)
 _SPARSITIES = (0.0, 0.3, 0.6, 0.9)
 _SHARE = 0.35
+_IN_THE_PAPER = ("is", "pdis", "wis", "pdwis", "fqe", "dr", "wdr", "mrdr", "magic", "scope")
 _DRAWS = 16
 """Only FQE's mean is scored."""
 _TRUTH_BATCH, _TRUTH_BATCHES = 5000, {"HIV": 10, "Glioma": 100}
@@ -137,7 +138,11 @@ def trial(task: str, seed: int, quick: bool) -> dict[str, Any]:
         data = take(
             replace(log, rewards=np.where(uniform < sparsity, 0, log.rewards)), log.episodes < episodes
         )
-        tables = [estimates(own, data, seed, approximator=HierarchicalLinear(), draws=_DRAWS)]
+        tables = [
+            estimates(
+                own, data, seed, estimators=_IN_THE_PAPER, approximator=HierarchicalLinear(), draws=_DRAWS
+            )
+        ]
         for potential in ("linear", "neural"):
             table = estimates(
                 own, data, seed, estimators="scope", potential=potential, potential_share=_SHARE

@@ -83,6 +83,14 @@ def _text_actions(known: tuple[Any, ...], typed: str | None) -> list[Any]:
     return [name for name, labels in columns if all(isinstance(label, str) for label in labels)]
 
 
+def _refuse_beside_verdict(has_folds: bool) -> None:
+    context = click.get_current_context()
+    for name in ("estimators", "approximator", "potential", "plot", *["held_out"] * has_folds):
+        if context.get_parameter_source(name) is not click.core.ParameterSource.DEFAULT:
+            flag = "--" + name.replace("_", "-")
+            raise click.UsageError(f"{flag} does not go with a verdict (--verdict, --folds or --against).")
+
+
 @click.command()
 @click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
 @_options.table_options
@@ -93,12 +101,19 @@ def _text_actions(known: tuple[Any, ...], typed: str | None) -> list[Any]:
     metavar="SHARE",
     help="If MODEL was fitted on TABLE: evaluate on this share of it, after a refit on the rest.",
 )
+@click.option("--verdict", is_flag=True, help="Say whether the policy is better, and check the assumptions.")
+@click.option(
+    "--folds",
+    type=click.IntRange(2),
+    help="If MODEL was fitted on TABLE: a verdict from all of it, after a refit without each fold.",
+)
+@click.option("--against", type=EXISTING_FILE, metavar="MODEL", help="A verdict against this model's policy.")
 @_options.rule_options
 @click.option("--epsilon", type=click.FloatRange(0, 1), default=0.0, help="The chance of a random action.")
 @click.option("--gamma", type=click.FloatRange(0, 1), help="The discount; by default the model's.")
 @click.option("--horizon", type=click.IntRange(1), help="By default, the shortest truncated episode.")
 @click.option("--extrapolate", is_flag=True, help="Let a model fill in truncated episodes.")
-@click.option("--estimators", metavar="NAME,...", callback=_options.names, help="By default, all ten.")
+@click.option("--estimators", metavar="NAME,...", callback=_options.names, help="By default, all.")
 @click.option("--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="Behind FQE.")
 @click.option("--potential", type=click.Choice(["linear", "neural"]), default="linear", help="Behind SCOPE.")
 @_options.seed_option
@@ -110,6 +125,9 @@ def evaluate(
     table: Path,
     propensity: str | None,
     held_out: float | None,
+    verdict: bool,
+    folds: int | None,
+    against: Path | None,
     rule: str,
     usual: str | None,
     new_groups: bool,
@@ -118,16 +136,22 @@ def evaluate(
     plot: Path | None,
     **options: Any,
 ) -> None:
-    """Estimate what MODEL's policy would earn, from a TABLE of decisions that it was not fitted on.
+    """Estimate what MODEL's policy would earn, from a TABLE of decisions.
+
+    If it was fitted on that table, give --folds 3.
 
     The state and the groups are the model's, unless they are given.
     """
-    _options.check_outputs([out, plot], model_file, table)
+    _options.check_outputs([out, plot], model_file, table, *filter(None, [against]))
+    if verdict := verdict or folds is not None or against is not None:
+        _refuse_beside_verdict(folds is not None)
+    from sklearn.base import clone
+
     from .._tables.columns import pick
     from .._tables.writing import write_table
     from ..model._estimator import fitted
     from ._inputs import label_in, read_decisions, transitions
-    from ._report import describe_evaluation, with_group_columns, write_forest_plot
+    from ._report import describe_assessment, describe_evaluation, with_group_columns, write_forest_plot
 
     settings = {name: options.pop(name) for name in _SETTINGS}
     settings["approximator"] = approximator(settings["approximator"])
@@ -138,19 +162,31 @@ def evaluate(
     frame = read_decisions(table, options, also, text, measured=[name for name in also if name not in text])
     behavior = None if propensity is None else pick(frame, propensity)
     data = transitions(frame, **_as_fitted(model, frame, options))
+    models = [model] if against is None else [model, nq.load(against, settings["device"])]
     if held_out is not None:
         train, data = data.split(held_out, seed=settings["seed"])
-        model.fit(train)
-    policy = nq.ope.Policy(
-        model,
-        rule,
-        level=settings["level"],
-        usual=label_in(model.actions_, usual),
-        epsilon=epsilon,
-        new_groups=new_groups,
+        models = [one.fit(train) for one in models]
+    policy, *other = (
+        nq.ope.Policy(
+            one if folds is None else clone(one).set_params(device=settings["device"]),
+            rule,
+            level=settings["level"],
+            usual=label_in(one.actions_, usual),
+            epsilon=epsilon,
+            new_groups=new_groups,
+        )
+        for one in models
     )
-    result = nq.ope.evaluate(data, policy, behavior, **settings)
-    click.echo(describe_evaluation(result))
+    if verdict:
+        common = {name: settings[name] for name in ("gamma", "horizon", "level", "seed")}
+        found = nq.ope.assess(
+            data, policy, against=next(iter(other), None), behavior=behavior, folds=folds, **common
+        )
+        click.echo(describe_assessment(found))
+        result = found.verdict
+    else:
+        result = nq.ope.evaluate(data, policy, behavior, **settings)
+        click.echo(describe_evaluation(result))
     if out is not None:
         write_table(out, [with_group_columns(result, data)])
     if plot is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -13,6 +14,9 @@ from ..model import NFQI
 from ..model._estimator import fitted
 from ..model._prior import describe
 from ..transitions import Transitions
+
+if TYPE_CHECKING:
+    from ..ope import Assessment
 
 
 def _backgrounds(grouping: Grouping) -> str:
@@ -59,8 +63,8 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
         f"(error {last['error']:.2g}, tolerance {model.tol:g})",
         *describe(fitted(model).settings, None),
         f"{values.attrs['value']}, from the episodes' first states\n"
-        "This is the model's own claim. For the gain over the logged policy, use evaluate: its values count "
-        "a fixed number of steps, and cannot be compared with these.\n"
+        "This is the model's own claim. For the gain over usual care, use evaluate --folds 3: its values "
+        "count a fixed number of steps, and cannot be compared with these.\n"
         f"{_unnamed(values.iloc[:, :3]).to_string(float_format='{:.4g}'.format)}\n"
         f"{values.attrs['interval']}",
         f"Share of rows where each action is recommended\n{recommended.to_string(float_format=share)}",
@@ -87,14 +91,29 @@ def describe_evaluation(table: pd.DataFrame) -> str:
     ]
     for group, lines in table.groupby("group", sort=False):
         shown = lines.set_index("estimator").rename_axis(None)
-        shown = shown[["value", "lower", "upper", "difference", "difference_lower", "difference_upper"]]
-        episodes, ess, logged = lines.iloc[0][["episodes", "ess", "logged"]]
+        figures = ["value", "lower", "upper", "difference", "difference_lower", "difference_upper", "ess"]
+        shown = shown[figures].assign(supported=shown["supported"].map({True: "yes", False: "NO"}))
+        episodes, logged = lines.iloc[0][["episodes", "logged"]]
         sections.append(
-            f"Group {group}: {episodes:,} episodes, effective sample size {ess:.1f}, "
-            f"logged value {logged:.4g}\n" + shown.to_string(float_format="{:.4g}".format, na_rep="undefined")
+            f"Group {group}: {episodes:,} episodes, logged value {logged:.4g}\n"
+            + shown.to_string(float_format="{:.4g}".format, na_rep="undefined")
         )
     methods = table.drop_duplicates("estimator").groupby("interval", sort=False)["estimator"].agg(", ".join)
     return "\n\n".join([*sections, "\n".join(f"{method}: {names}" for method, names in methods.items())])
+
+
+def describe_assessment(result: Assessment) -> str:
+    sections = [str(result)]
+    if len(bounds := result.bounds()):
+        table = bounds.to_string(index=False, float_format="{:.3g}".format)
+        sections.append(f"The gain under hidden confounding that is drawn afresh at each step\n{table}")
+    if len(helping := result.markov[result.markov["helps"]]):
+        table = helping.drop(columns="helps").to_string(index=False, float_format="{:.3g}".format)
+        return "\n\n".join(
+            [*sections, f"Markov check: failed, since these histories predict what follows\n{table}"]
+        )
+    outcome = "no history predicts what follows" if len(result.markov) else "too few later steps to test"
+    return "\n\n".join([*sections, f"Markov check: {outcome}"])
 
 
 def write_forest_plot(path: Path, table: pd.DataFrame) -> None:

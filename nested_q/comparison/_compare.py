@@ -24,14 +24,15 @@ from ..approximators._checks import check_level
 from ..approximators.base import Approximator
 from ..errors import DataError, FitWarning, NearTieWarning, SupportWarning
 from ..model import NFQI
+from ..ope._crossing import Crossing
 from ..ope._fqe import Settings
 from ..ope._log import choose_horizon
 from ..transitions import Transitions
 from ..transitions._checks import check_data
-from ..transitions._transitions import take
-from ._held_out import Outcome, fit_and_predict
-from ._policy_value import Valuation
-from ._scores import Fold, policy_values, score
+from ..transitions._transitions import splitter, take
+from ._held_out import Outcome, Valuation, fit_and_predict
+from ._policy_value import ByFQE, ByRatios, lines_by_fqe, lines_by_ratios
+from ._scores import Fold, score
 from ._sections import failures, first_notes, score_sections, value_sections
 
 
@@ -99,23 +100,28 @@ def compare(
         folds: Episodes (subjects, if given) stay whole, and each group is spread over the folds.
         level: Of the intervals whose width and coverage are reported.
         seed: Of the folds. Each model keeps its own.
-        policy_value: Also value each fold's policy by FQE on its held-out episodes, with this function
-            class; True takes `GaussianProcess()`.
-        horizon: The steps that this value counts, by default as in `ope.evaluate`. FQE fills in episodes
-            that are truncated earlier.
+        policy_value: Also value each fold's policy on its held-out episodes: with True as `ope.assess` does,
+            or by FQE with the function class that is given.
+        horizon: The steps that this value counts, by default as in `ope.evaluate`. Episodes may be truncated
+            earlier.
         n_jobs: Fits to run at once, through joblib. Under its Dask backend, −1 uses the cluster.
         progress: Show a progress bar on stderr; None shows it on a terminal only.
     """
     _check_models(models)
     check_level(level)
-    check_data(data, next(iter(models.values())).gamma)
-    valuation = _valuation(policy_value, horizon, data)
+    check_data(data, gamma := next(iter(models.values())).gamma)
+    steps = None if policy_value is False else choose_horizon(data, horizon, extrapolate=horizon is not None)
     whole = list(data.folds(folds, seed=seed))
     parts = [(train, take(test, test.usable)) for train, test in whole]
     if not all(len(test) for _, test in parts):
         raise DataError("One fold has no row that is terminal or has a next state. Use fewer folds.")
     scored = _scored_groups(data, parts)
-    outcomes = _run(models, whole, (level, valuation), n_jobs, progress)
+    valuations: Sequence[Valuation | None] = [None] * folds
+    if steps is not None and policy_value is True:
+        valuations = _by_ratios(data, folds, gamma, steps, seed, n_jobs) or valuations
+    elif steps is not None:
+        valuations = [ByFQE(Settings.checked(policy_value, None), steps)] * folds
+    outcomes = _run(models, whole, level, valuations, n_jobs, progress)
     notes = _notes(outcomes)
     finished = {name: own for name, own in outcomes.items() if not any(o.failure for o in own)}
     if not finished:
@@ -124,7 +130,7 @@ def compare(
             "Every model failed. " + " ".join(f"{n.model}: {n.message}" for n in reasons.itertuples())
         )
 
-    gamma, failed = models[next(iter(finished))].gamma, [name for name in models if name not in finished]
+    failed = [name for name in models if name not in finished]
     tables, agreements, calibrations = zip(
         *(score(finished, parts, group, gamma, level) for group in scored), strict=True
     )
@@ -133,12 +139,13 @@ def compare(
         return stacked(frames, [data.group_labels[group] for group in scored], ["group", "model"])
 
     table = by_group([lines.reindex([*lines.index, *failed]) for lines in tables]).reset_index()
-    values = policy_values(finished, data, scored, valuation, gamma, level)
-    if valuation is not None:
+    values = _values(finished, data, scored if steps else [], valuations, gamma, level).assign(horizon=steps)
+    if steps is not None:
         table.insert(
             2, "value", values["value"].reindex(pd.MultiIndex.from_frame(table[["group", "model"]])).array
         )
-        table.attrs = values.attrs = estimand("each model's policy", gamma, valuation.horizon)
+        table.attrs = values.attrs = estimand("each model's policy", gamma, steps)
+        values.attrs["method"] = "double reinforcement learning" if policy_value is True else "FQE"
     result = Comparison(table, by_group(agreements), by_group(calibrations), values, notes, folds, level)
     for failure in failures(result):
         warnings.warn(failure, FitWarning, stacklevel=2)
@@ -173,19 +180,51 @@ def _scored_groups(data: Transitions, parts: Sequence[Fold]) -> list[int]:
     return scored
 
 
-def _valuation(
-    policy_value: bool | Approximator | BaseEstimator, horizon: int | None, data: Transitions
-) -> Valuation | None:
-    if policy_value is False:
-        return None
-    settings = Settings.checked(None if policy_value is True else policy_value, None)
-    return Valuation(settings, choose_horizon(data, horizon, extrapolate=horizon is not None))
+def _by_ratios(
+    data: Transitions, folds: int, gamma: float, horizon: int, seed: int, n_jobs: int | None
+) -> list[ByRatios]:
+    crossing = Crossing(
+        data, np.array(splitter(data).folds(folds, seed)), data.action_labels, gamma, horizon, seed
+    )
+    if not crossing.numbers:
+        message = (
+            "Too few rows have a next state to value the policies. Use horizon=1, or policy_value=False."
+        )
+        warnings.warn(message, FitWarning, stacklevel=3)
+    return Parallel(n_jobs)(delayed(alone)(ByRatios.fit, crossing, number) for number in crossing.numbers)
+
+
+def _values(
+    outcomes: Mapping[str, Sequence[Outcome]],
+    data: Transitions,
+    groups: Sequence[int],
+    valuations: Sequence[Any],
+    gamma: float,
+    level: float,
+) -> pd.DataFrame:
+    """A model has none if any of its folds could not be valued."""
+    by_model: dict[str, dict[int, dict]] = {}
+    for name, by_fold in outcomes.items():
+        found = [outcome.values for outcome in by_fold]
+        if any(values is None for values in found):
+            by_model[name] = {}
+        elif isinstance(valuations[0], ByFQE):
+            by_model[name] = lines_by_fqe(found, data, valuations[0].horizon, gamma, level)
+        else:
+            by_model[name] = lines_by_ratios(valuations, found, level)
+    blank = dict.fromkeys(["group", "model", "value", "lower", "upper", "logged"], np.nan)
+    lines = [
+        blank | {"group": data.group_labels[group], "model": name} | by_model[name].get(group, {})
+        for group, name in product(groups, outcomes)
+    ]
+    return pd.DataFrame(lines, columns=None if lines else list(blank)).set_index(["group", "model"])
 
 
 def _run(
     models: Mapping[str, NFQI],
     parts: Sequence[Fold],
-    options: tuple[float, Valuation | None],
+    level: float,
+    valuations: Sequence[Valuation | None],
     n_jobs: int | None,
     progress: bool | None,
 ) -> dict[str, list[Outcome]]:
@@ -200,7 +239,7 @@ def _run(
             tasks = [task for task in every_task if task[0] in names and task not in done]
             results = Parallel(n_jobs, return_as="generator")
             calls = (
-                delayed(alone)(fit_and_predict, models[name], *parts[fold], fold, *options)
+                delayed(alone)(fit_and_predict, models[name], *parts[fold], fold, level, valuations[fold])
                 for name, fold in tasks
             )
             try:

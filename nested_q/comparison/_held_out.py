@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,9 @@ from ..posterior import Posterior
 from ..transitions import Transitions
 from ..transitions._episodes import filled_next_states, sampled_rows
 from ..transitions._transitions import take
-from ._policy_value import Valuation
+from ._policy_value import ByFQE, ByRatios
+
+Valuation = ByFQE | ByRatios
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,8 @@ class Outcome:
     notes: list[tuple[str, str]]
     """The class and the message of each warning."""
     failure: str | None = None
-    values: Array | None = None
-    """(draw, group) of the fitted policy."""
+    values: Any = None
+    """What the valuation says of the fitted policy."""
 
     @classmethod
     def failed(cls, error: Exception) -> Outcome:
@@ -66,11 +69,12 @@ def _bellman_residuals(model: NFQI, data: Transitions) -> Iterator[tuple[Transit
 
 
 def _training_noise(model: NFQI, train: Transitions) -> list[Array]:
-    """Each group's sorted residuals about the mean fit."""
+    """Each group's sorted residuals about the mean fit. One with no usable row borrows everyone's."""
     usable = take(train, train.usable)
     sample = take(usable, sampled_rows(usable))
     residuals = np.concatenate([residuals.mean(0) for *_, residuals in _bellman_residuals(model, sample)])
-    return [np.sort(residuals[sample.groups == group]) for group in range(len(train.group_labels))]
+    by_group = [residuals[sample.groups == group] for group in range(len(train.group_labels))]
+    return [np.sort(own if len(own) else residuals) for own in by_group]
 
 
 def _predict(model: NFQI, train: Transitions, test: Transitions, level: float) -> Predictions:
@@ -100,9 +104,7 @@ def _predict(model: NFQI, train: Transitions, test: Transitions, level: float) -
     return predictions
 
 
-def _values(
-    model: NFQI, train: Transitions, test: Transitions, valuation: Valuation, fold: int
-) -> Array | None:
+def _values(model: NFQI, train: Transitions, test: Transitions, valuation: Valuation, fold: int) -> Any:
     try:
         values, cautions = valuation(model, train, test, seed=fold)
     except Exception as error:

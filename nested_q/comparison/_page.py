@@ -41,7 +41,7 @@ accurate Q. It does not show that a policy is better than current practice:
 for that, see its value.</p>"""
 
 _COLUMNS = {
-    "value": "The policy's mean discounted return over the stated horizon, by FQE on the held-out episodes.",
+    "value": "The policy's mean discounted return over the stated horizon, on the held-out episodes.",
     "logged": "The mean discounted return of the logged episodes, over the same horizon.",
     "error": "Mean squared error against Bellman targets that all the models share. Most of it is noise.",
     "excess": "The error above the lowest, paired by row.",

@@ -1,17 +1,23 @@
-"""A fitted policy's value by FQE on episodes that it has not seen, for `compare`."""
+"""The values of the folds' policies on episodes that they have not seen, for `compare`."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from .._utils.arrays import Array
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..ope import _fqe
+from ..ope._crossing import Crossing
+from ..ope._drl import Fold, Terms
 from ..ope._log import Log, within
 from ..ope._policies import query_log
+from ..posterior import Draws
 from ..transitions import Transitions
 from ..transitions._transitions import take
 
@@ -19,8 +25,39 @@ _MOST_STARTS = 2000
 """For each group. Their mean is then known to 2% of their spread."""
 
 
+class ByRatios(NamedTuple):
+    """One fold's double reinforcement learning. Its models serve every candidate."""
+
+    crossing: Crossing
+    fold: Fold
+    usual: Terms
+
+    @classmethod
+    def fit(cls, crossing: Crossing, number: int) -> ByRatios:
+        fold = crossing.fold(number)
+        return cls(crossing, fold, crossing.terms(fold, None))
+
+    def __call__(
+        self, model: NFQI, train: Transitions, test: Transitions, seed: int
+    ) -> tuple[Terms, list[str]]:
+        return self.crossing.terms(self.fold, model), []
+
+
+def lines_by_ratios(folds: Sequence[ByRatios], terms: Sequence[Terms], level: float) -> dict[int, dict]:
+    """By group."""
+    lines = {}
+    for group, gain in folds[0].crossing.gains(terms, [fold.usual for fold in folds]).items():
+        value, difference = gain.value(level), gain.difference(level)
+        lines[group] = value._asdict() | {
+            "logged": value.value - difference.value,
+            **dict(zip(("difference", "difference_lower", "difference_upper"), difference, strict=True)),
+            "supported": not gain.lack,
+        }
+    return lines
+
+
 @dataclass(frozen=True)
-class Valuation:
+class ByFQE:
     settings: _fqe.Settings
     horizon: int
 
@@ -46,7 +83,21 @@ class Valuation:
         return np.column_stack(values), fit.cautions
 
 
-def logged_return(data: Transitions, horizon: int, gamma: float) -> float:
+def lines_by_fqe(
+    values: Sequence[Array], data: Transitions, horizon: int, gamma: float, level: float
+) -> dict[int, dict]:
+    """By group. The folds' fits share no row, so the mean of their draws has the spread of a fit to all."""
+    lines = {}
+    for group in range(len(data.group_labels)):
+        if present := [own[:, group] for own in values if not np.isnan(own[:, group]).all()]:
+            draws = Draws(np.mean(present, axis=0), pd.RangeIndex(1), "")
+            logged = _logged_return(take(data, data.groups == group), horizon, gamma)
+            lower, upper = draws.interval(level)
+            lines[group] = {"value": draws.mean, "lower": lower, "upper": upper, "logged": logged}
+    return lines
+
+
+def _logged_return(data: Transitions, horizon: int, gamma: float) -> float:
     kept = within(data, horizon)
     no_policy = np.empty((len(kept), 0))
     return Log(kept, horizon, gamma, no_policy, no_policy).logged_value().value

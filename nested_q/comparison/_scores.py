@@ -11,12 +11,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from .._utils.arrays import Array, Codes
-from ..posterior import Draws
 from ..transitions import Transitions
-from ..transitions._transitions import take
 from ._common_targets import at_own_level, common_targets
 from ._held_out import Outcome, Predictions
-from ._policy_value import Valuation, logged_return
 
 Fold = tuple[Transitions, Transitions]
 
@@ -85,31 +82,3 @@ def score(
         pd.DataFrame(agreement, names, names.rename(None)),
         pd.DataFrame({nominal: _coverage(held.rank, nominal) for nominal in _NOMINAL}, names),
     )
-
-
-def _mean_over_folds(outcomes: Sequence[Outcome], group: int) -> Array:
-    """(draw,) over the folds that hold out some of the group; NaN if any fold could not be valued."""
-    valued = [outcome.values[:, group] for outcome in outcomes if outcome.values is not None]
-    present = [values for values in valued if not np.isnan(values).all()]
-    return np.mean(present, axis=0) if present and len(valued) == len(outcomes) else np.full(1, np.nan)
-
-
-def policy_values(
-    outcomes: Mapping[str, Sequence[Outcome]],
-    data: Transitions,
-    groups: Sequence[int],
-    valuation: Valuation | None,
-    gamma: float,
-    level: float,
-) -> pd.DataFrame:
-    """The folds' FQE fits share no row, so the mean of their draws has the spread of a fit to all."""
-    lines, columns = [], ["group", "model", "value", "lower", "upper", "logged", "horizon"]
-    if valuation is None:
-        return pd.DataFrame(columns=columns).set_index(columns[:2])
-    for group in groups:
-        label = data.group_labels[group]
-        logged = logged_return(take(data, data.groups == group), valuation.horizon, gamma)
-        for name, by_fold in outcomes.items():
-            draws = Draws(_mean_over_folds(by_fold, group), pd.RangeIndex(1), "")
-            lines.append((label, name, draws.mean, *draws.interval(level), logged, valuation.horizon))
-    return pd.DataFrame(lines, columns=columns).set_index(columns[:2])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Protocol
 
 import pandas as pd
+
+from .._utils.messages import without_numbers
 
 
 class Findings(Protocol):
@@ -53,7 +54,8 @@ def value_sections(result: Findings) -> list[tuple[str, pd.DataFrame]]:
     return [
         (
             f"Group {group}: {result.values.attrs['value']}. "
-            f"By FQE on held-out episodes, with {100 * result.level:g}% intervals",
+            f"By {result.values.attrs['method']} on held-out episodes, "
+            f"with {100 * result.level:g}% intervals",
             lines.drop(columns="horizon").droplevel("group"),
         )
         for group, lines in result.values.groupby("group", sort=False)
@@ -62,7 +64,7 @@ def value_sections(result: Findings) -> list[tuple[str, pd.DataFrame]]:
 
 def first_notes(result: Findings) -> pd.DataFrame:
     """Without those that an earlier fold gave too, apart from their numbers."""
-    wording = [re.sub(r"-?\d[\d.e+-]*", "", message) for message in result.notes["message"]]
+    wording = result.notes["message"].map(without_numbers)
     alike = result.notes.assign(wording=wording).groupby(["model", "wording"], sort=False)
     return result.notes[result.notes["fold"] == alike["fold"].transform("min")]
 

@@ -82,6 +82,13 @@ def read(given: Any, whole: Transitions, log: Log, seed: int) -> Behavior:
     return Behavior(source, _possible(pd.Series(log.taken(known), data.index, name="behavior")), known)
 
 
+def logged_propensities(given: Any, data: Transitions) -> tuple[Log, Behavior]:
+    """For all rows, where no policy has been asked about them."""
+    no_policy = np.zeros((len(data), len(data.action_labels)))
+    log = Log(data, len(data), 1.0, no_policy, no_policy)
+    return log, read(given, data, log, 0)
+
+
 def _possible(column: pd.Series) -> Array:
     values = numbers(complete(column, "Fill it in, or let behavior=None estimate them all."))
     remedy = "It must be above 0 and at most 1: the chance that the logging policy gave the logged action."

@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 
 from .._fqi.resources import resolve_device
 from .._utils.estimands import estimand
 from ..approximators._checks import check_gamma, check_level, require_choice, require_share
 from ..approximators.base import Approximator
-from ..model._estimator import fitted
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
+from ..transitions._episodes import steps_of
+from ..transitions._transitions import take
 from . import _behavior, _fqe, _warnings
 from ._controls import linear_potential
-from ._groups import BY_WEIGHTS, WITH_FQE, Group
+from ._lines import Lines, Models, by_density_ratios, by_step_weights
 from ._log import choose_horizon, within
 from ._neural_potential import neural_potential
-from ._policies import Policy, PolicyLike, as_function, query_log
+from ._policies import PolicyLike, as_function, gamma_of, is_unfitted, query_log
 
-ESTIMATORS = ("is", "pdis", "wis", "pdwis", "fqe", "dr", "wdr", "mrdr", "magic", "scope")
-_CAN_EXTRAPOLATE = ("fqe", "dr", "wdr", "magic")
+ESTIMATORS = ("is", "pdis", "wis", "pdwis", "fqe", "dr", "wdr", "mrdr", "magic", "scope", "drl")
+_CAN_EXTRAPOLATE = ("fqe", "dr", "wdr", "magic", "drl")
 """Not MRDR: its Q is fitted for low variance, which leaves its level free."""
 _POTENTIALS = {"linear": linear_potential, "neural": neural_potential}
-_GAMMA = 0.9
-"""`NFQI`'s default."""
 
 
 def evaluate(
@@ -57,7 +57,8 @@ def evaluate(
             action or for each; or None, to estimate it. Arrays follow the order of the table's rows.
         gamma: The discount; None takes the policy's model's, or else 0.9.
         horizon: The steps that count. None takes the shortest truncated episode, or else the longest episode.
-        estimators: Of is, pdis, wis, pdwis, fqe, dr, wdr, mrdr, magic and scope; None takes all that apply.
+        estimators: Of is, pdis, wis, pdwis, fqe, dr, wdr, mrdr, magic, scope and drl; None takes all that
+            apply.
         approximator: The class behind fqe, dr, wdr and magic; None takes `GaussianProcess()`.
         draws: Of its posterior; None takes its default.
         extrapolate: Let the model fill in episodes that are truncated before the horizon, whose default
@@ -69,8 +70,9 @@ def evaluate(
     """
     require_transitions(data)
     function = as_function(policy)
-    if gamma is None:
-        gamma = fitted(function.model).settings["gamma"] if isinstance(function, Policy) else _GAMMA
+    if is_unfitted(function):
+        raise NotFittedError("This model is not fitted yet. Fit it, or let nq.ope.assess fit it on folds.")
+    gamma = gamma_of(function) if gamma is None else gamma
     _check_settings(gamma, level, potential, potential_share)
     fqe_settings, fqe_device = _fqe.Settings.checked(approximator, draws), resolve_device(device)
     steps = choose_horizon(data, horizon, extrapolate)
@@ -81,39 +83,23 @@ def evaluate(
         _warnings.of_short_horizon(data, steps)
     _warnings.of_leak(log)
 
-    logging = _behavior.read(behavior, data, log, seed)
-    _warnings.of_wrong_propensities(log, logging)
-    probabilities = logging.probabilities
-    if probabilities is None and "mrdr" in names:
-        # Only its variance depends on the other actions' propensities, so estimates of them will do.
-        probabilities = _behavior.estimate(log, seed)
-    fqe = None
-    if with_fqe := [name for name in names if name in (*WITH_FQE, "magic")]:
-        fqe = _fqe.cross_fit(log, fqe_settings, fqe_device, seed)
-        _warnings.of_fit(fqe.cautions)
-
-    lines = []
-    for code in np.unique(data.groups):
-        rows, label = log.data.groups == code, data.group_labels[code]
-        with np.errstate(over="ignore", invalid="ignore"):  # What overflows is reported as undefined.
-            group = Group(log[rows], logging.propensities[rows], seed)
-            statistics = {name: BY_WEIGHTS[name](group.episodes) for name in names if name in BY_WEIGHTS}
-            if "scope" in names:
-                statistics["scope"] = group.scope(_POTENTIALS[potential], potential_share)
-            if probabilities is not None and "mrdr" in names:
-                statistics["mrdr"] = group.mrdr(probabilities[rows])
-            estimates = group.bootstrapped(statistics)
-            if fqe is not None:
-                estimates |= group.with_fqe(with_fqe, fqe.of(rows, rows[log.ends]))
-            lines += [{"group": label, "estimator": n, **group.line(estimates[n], level)} for n in names]
-        undefined = [name for name in names if np.isnan(estimates[name].value)]
-        if log.is_alone[rows].any() or (fqe is not None and np.isnan(fqe.q[0, rows]).any()):
-            _warnings.of_too_few_subjects(label, undefined)
-            continue
-        known = None if logging.probabilities is None else logging.probabilities[rows]
-        _warnings.of_poor_overlap(label, group.log, group.episodes, known)
-        _warnings.of_undefined(label, undefined)
-    table = pd.DataFrame(lines).assign(horizon=steps, gamma=float(gamma), behavior=logging.source)
+    logging = None if behavior is None else _behavior.read(behavior, data, log, seed)
+    if logging is not None:
+        _warnings.of_wrong_propensities(log, logging)
+    lines: Lines = {}
+    if stepwise := [name for name in names if name != "drl"]:
+        models = Models(fqe_settings, fqe_device, _POTENTIALS[potential], potential_share)
+        lines |= by_step_weights(
+            log, logging or _behavior.read(None, data, log, seed), stepwise, models, level, seed
+        )
+    if "drl" in names:
+        lines |= by_density_ratios(take(data, steps_of(data) < steps), function, log, logging, level, seed)
+    table = pd.DataFrame(
+        {"group": data.group_labels[code], "estimator": name, **lines[code, name]}
+        for code in np.unique(data.groups).tolist()
+        for name in names
+    ).assign(horizon=steps, gamma=float(gamma), behavior="estimated" if logging is None else logging.source)
+    table["supported"] = table.pop("supported")
     table.attrs = estimand("the evaluated policy", gamma, steps)
     return table
 

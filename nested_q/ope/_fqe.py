@@ -49,7 +49,7 @@ def _timed(log: Log) -> Transitions:
     )
 
 
-def _of_groups(data: Transitions, groups: Codes) -> Transitions:
+def of_groups(data: Transitions, groups: Codes) -> Transitions:
     """With codes for these groups alone."""
     schema = replace(data.schema, grouping=data.schema.grouping.subset(groups))
     return replace(data, schema=schema, groups=np.searchsorted(groups, data.groups))
@@ -109,7 +109,7 @@ def fit(log: Log, settings: Settings, device: torch.device, rng: np.random.Gener
     if not len(groups):
         check_data(log.data, gamma=0)
     is_fitted = np.isin(log.data.groups, groups)
-    data = _of_groups(take(_timed(log), is_fitted), groups)
+    data = of_groups(take(_timed(log), is_fitted), groups)
     horizon = min(log.horizon, 1 / (1 - log.gamma)) if log.gamma < 1 else log.horizon
     setup = encode(
         data, approximator, rng, gamma=log.gamma, horizon=horizon, draws=draws, tol=_TOLERANCE, device=device

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -22,6 +22,8 @@ from ..transitions import Transitions
 from ..transitions._transitions import take
 from ._log import Log
 
+_GAMMA = 0.9
+"""`NFQI`'s default."""
 _ROUNDING = 0.005
 """How far from 1 a row's probabilities may add up, for each action: tables often hold two decimals."""
 
@@ -45,7 +47,12 @@ class Policy:
 
     def __post_init__(self) -> None:
         require_number("epsilon", self.epsilon, "a probability", 0, 1)
-        if np.ndim(self.usual) and not is_one_label(self.usual, self.model.actions_):
+        is_combination = isinstance(self.usual, tuple) and is_unfitted(self)
+        if (
+            np.ndim(self.usual)
+            and not is_combination
+            and not is_one_label(self.usual, getattr(self.model, "actions_", ()))
+        ):
             raise ValueError("usual must be one label, since a policy is also asked about other states.")
 
     def __call__(self, states: Any, groups: Any = None) -> Array:
@@ -68,6 +75,22 @@ def as_function(policy: PolicyLike) -> Callable[..., Any]:
             f"probabilities, not {type(policy).__name__}."
         )
     return Policy(policy) if isinstance(policy, NFQI) else policy
+
+
+def is_unfitted(function: Callable[..., Any]) -> bool:
+    return isinstance(function, Policy) and not function.model.__sklearn_is_fitted__()
+
+
+def gamma_of(function: Callable[..., Any]) -> float:
+    if not isinstance(function, Policy):
+        return _GAMMA
+    return function.model.gamma if is_unfitted(function) else fitted(function.model).settings["gamma"]
+
+
+def known_actions(data: Transitions, policies: Sequence[PolicyLike]) -> tuple[Any, ...]:
+    """Those of the log, and any others that the policies name."""
+    first = take(data, slice(1))
+    return _union(data.action_labels, *(query(policy, first, "policy").columns for policy in policies))
 
 
 def as_table(given: Any, index: pd.Index, actions: tuple[Any, ...], name: str) -> pd.DataFrame:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from dataclasses import replace
+from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -32,7 +34,13 @@ _UNSUPPORTED = 0.01
 
 
 def warn(message: str, kind: type[EvaluationWarning] = EvaluationWarning) -> None:
-    warnings.warn(message, kind, stacklevel=4)
+    """At the line that called the package."""
+    depth = next(
+        n
+        for n, (frame, _) in enumerate(walk_stack(inspect.currentframe()), 1)
+        if frame.f_globals.get("__package__") != __package__
+    )
+    warnings.warn(message, kind, stacklevel=depth)
 
 
 def of_training_episodes(policy: Any, data: Transitions) -> None:
@@ -43,8 +51,8 @@ def of_training_episodes(policy: Any, data: Transitions) -> None:
         if shared := shared_episodes(fit.trained_on, states, replace(data, actions=codes[data.actions])):
             warn(
                 f"The policy was fitted on at least {shared} of these {data.starts.sum()} episodes, so its "
-                "value is overstated. Fit on one part of data.split() and evaluate on the other "
-                "(--held-out on the command line), or use compare."
+                "value is overstated. Give nq.ope.assess the unfitted model (--folds on the command line), "
+                "or fit on one part of data.split() and evaluate on the other."
             )
 
 
@@ -67,8 +75,8 @@ def of_short_horizon(data: Transitions, horizon: int) -> None:
         )
 
 
-def of_poor_overlap(label: Any, log: Log, episodes: Episodes, behavior: Array | None) -> None:
-    """Of one group."""
+def of_poor_overlap(label: Any, log: Log, episodes: Episodes, behavior: Array | None) -> bool:
+    """Of one group's products of step weights. Returns whether it warned."""
     sizes, n = episodes.effective_sizes, len(episodes.rewards)
     is_poor = sizes < max(min(_ENOUGH_EPISODES, n / 2), _ENOUGH_SHARE * n)
     # Weights average 1. Much less means that the episodes which the policy would follow are missing.
@@ -78,9 +86,9 @@ def of_poor_overlap(label: Any, log: Log, episodes: Episodes, behavior: Array | 
         warn(
             f"Poor overlap in group {label!r}: its {n} episodes count as {sizes[-1]:.1f} for this policy, "
             f"and their mean weight is {episodes.weights[:, -1].mean():.2g} where 1 is expected. "
-            "Weighted estimates are unreliable and their intervals too narrow, and fqe and dr rest on their "
-            f"model. For firmer ground, {shorter}evaluate a policy closer to the logged one, such as "
-            "Policy(model, 'keep', usual=...), or collect more varied decisions.",
+            "Estimates from products of step weights are unreliable and their intervals too narrow, and fqe "
+            f"and dr rest on their model. For firmer ground, read drl, {shorter}evaluate a policy closer "
+            "to the logged one, such as Policy(model, 'keep', usual=...), or collect more varied decisions.",
             OverlapWarning,
         )
     is_logged = np.bincount(log.data.actions, minlength=log.policy.shape[1]) > 0
@@ -91,6 +99,16 @@ def of_poor_overlap(label: Any, log: Log, episodes: Episodes, behavior: Array | 
             f"In group {label!r} the policy takes {actions} where the logging policy never does "
             f"({unsupported.sum():.0%} of its decisions). No estimator can know what follows: "
             "rule those actions out, for example with NFQI(forbid=...).",
+            OverlapWarning,
+        )
+    return bool(is_poor[-1] or unsupported.sum() > _UNSUPPORTED)
+
+
+def of_lacking_support(label: Any, lack: str) -> None:
+    if lack:
+        warn(
+            f"The log cannot support drl in group {label!r}: {lack}. Evaluate a policy closer to the logged "
+            "one, such as that of NFQI(support=True), or collect more varied decisions.",
             OverlapWarning,
         )
 

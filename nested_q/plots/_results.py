@@ -62,25 +62,35 @@ def comparison(result: Comparison, group: Any = None, *, ax: Axes | None = None)
 def evaluation(
     table: pd.DataFrame, group: Any = None, *, paired: bool = False, ax: Axes | None = None
 ) -> Axes:
-    """A forest plot of `ope.evaluate`'s values, or if `paired`, of their gains over the logged policy."""
+    """A forest plot of `ope.evaluate`'s values, or if `paired`, of their gains over the logged policy.
+
+    Estimates that the log cannot support are grey and dotted.
+    """
     group, lines = of_group(table.set_index(["group", "estimator"]), group)
     first, ax, rows = lines.iloc[0], axes_or_new(ax), np.arange(len(lines))
     columns = (
         ["difference", "difference_lower", "difference_upper"] if paired else ["value", "lower", "upper"]
     )
     value, lower, upper = lines[columns].to_numpy().T
-    ax.hlines(rows, lower, upper, color=COLOURS[0])
-    ax.plot(value, rows, "o", color=COLOURS[0])
+    supported = np.broadcast_to(lines.get("supported", True), len(lines))
+    colours, styles = np.where(supported, COLOURS[0], "0.6"), np.where(supported, "solid", "dotted")
+    ax.hlines(rows, lower, upper, colors=colours.tolist(), linestyles=styles.tolist())
+    ax.plot(value, rows, "o", color="0.6", markerfacecolor="white")
+    ax.plot(value[supported], rows[supported], "o", color=COLOURS[0])
     reference = ax.axvline(0 if paired else first["logged"], color="black", linestyle="--", linewidth=0.8)
-    add_legend(ax, [reference], ["logged policy"])
-    remarks = np.select([np.isnan(value), np.isnan(lower)], [" (undefined)", " (no interval)"], "")
+    add_legend(ax, [reference], ["logged policy"], loc="upper left", bbox_to_anchor=(1, 1))
+    faults = [np.isnan(value), np.isnan(lower), ~supported]
+    remarks = np.select(faults, [" (undefined)", " (no interval)", " (unsupported)"], "")
     ax.set_yticks(rows, [name + remark for name, remark in zip(lines.index, remarks, strict=True)])
     quantity = "gain over the logged policy" if paired else "value"
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{quantity}, with {first['interval'].split()[0]} intervals")
+    counts = f"{first['ess']:.1f}"
+    if "drl" in lines.index[1:]:
+        counts += f" ({lines['ess']['drl']:.1f} for drl)"
     add_title(
         ax,
         f"{group}: {first['horizon']} steps at γ = {first['gamma']:g}",
-        f"{first['episodes']} episodes count as {first['ess']:.1f}; propensities {first['behavior']}",
+        f"{first['episodes']} episodes count as {counts}; propensities {first['behavior']}",
     )
     return ax
 

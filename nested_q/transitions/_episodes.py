@@ -25,4 +25,6 @@ def filled_next_states(data: Transitions) -> Array:
 def sampled_rows(data: Transitions) -> Codes:
     """Evenly spaced rows from every group."""
     by_group = [np.flatnonzero(data.groups == group) for group in range(len(data.group_labels))]
-    return np.concatenate([rows[:: -(-len(rows) * len(by_group) // _SAMPLED_ROWS)] for rows in by_group])
+    return np.concatenate(
+        [rows[:: max(1, -(-len(rows) * len(by_group) // _SAMPLED_ROWS))] for rows in by_group]
+    )

@@ -218,6 +218,19 @@ def test_evaluate_on_the_fitted_table_warns_or_holds_some_out():
     assert "no column 'p'" in run(f"{command} --propensity p", succeeds=False).stderr
 
 
+def test_a_verdict_from_the_fitted_table_matches_the_library():
+    run(FIT)
+    trial_table(200, seed=1).to_csv("new.csv", index=False)
+    command = EVALUATE.replace("--approximator linear --estimators pdis,dr ", "")
+    expected = nq.ope.assess(trial(trial_table(200, seed=1)), nq.NFQI(HierarchicalLinear(), gamma=0.5))
+    report = run(f"{command} --folds 3").stdout
+    assert str(expected) in report
+    assert "Markov check: no history" in report
+    pd.testing.assert_frame_equal(pd.read_csv("values.csv"), expected.verdict, check_dtype=False, atol=1e-4)
+    assert "the other policy is 0," in run(f"{command} --against model.nq").stdout
+    assert "--plot does not go with" in run(f"{command} --verdict --plot p.png", succeeds=False).stderr
+
+
 def test_reproduce_ope_writes_errors_against_the_truth(folder, monkeypatch):
     from nested_q._studies import ope
 

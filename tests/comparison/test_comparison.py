@@ -206,6 +206,23 @@ def test_a_policys_value_is_what_it_earns(result):
     assert result.table.set_index(["group", "model"])["value"].to_dict() == result.values["value"].to_dict()
 
 
+def test_the_default_value_is_that_of_assess():
+    data = trial(trial_table(200))
+    values = compare(MODELS, data, folds=3, policy_value=True, horizon=4).values.xs("full", level="model")
+    expected = nq.ope.assess(data, MODELS["full"], horizon=4).verdict
+    found = values[["value", "logged", "difference_lower", "difference_upper"]]
+    assert_allclose(found, expected[["value", "baseline", "lower", "upper"]], atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore::nested_q.FitWarning", "error::RuntimeWarning")
+def test_many_small_sites_are_scored_and_valued():
+    frame = trial_table(80)
+    data = trial(frame.assign(ward=pd.factorize(frame["patient"])[0] % 30), group="ward", background=None)
+    found = compare({"full": MODELS["full"]}, data, folds=3, policy_value=True, horizon=3)
+    assert found.table[["error", "value"]].notna().all(axis=None)
+    assert not found.values["supported"].any()
+
+
 def test_a_policy_that_has_learned_noise_gets_no_credit_for_it():
     rng = np.random.default_rng(0)
     states, rewards = rng.integers(40, size=400), rng.normal(size=400)

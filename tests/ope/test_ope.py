@@ -55,9 +55,9 @@ def test_three_episodes():
 
 
 @pytest.mark.parametrize("behavior", [BEHAVIOR, None], ids=["known", "estimated"])
-def test_all_ten_find_the_true_value_and_gain(data, behavior):
+def test_all_estimators_find_the_true_value_and_gain(data, behavior):
     table = evaluate(data, POLICY, behavior, level=0.99, **LINEAR).set_index("estimator")
-    assert (len(table), set(table["behavior"])) == (10, {"known" if behavior else "estimated"})
+    assert (len(table), set(table["behavior"])) == (11, {"known" if behavior else "estimated"})
     assert_allclose(table["value"], ex.VALUE, atol=3 * np.sqrt(10.23 / 1500))  # The variance is that of IS.
     episodes, probabilities = ex.every_episode()
     gain, rest = ex.VALUE - probabilities @ ex.weighted(episodes)[1].returns, table.drop("fqe")
@@ -119,7 +119,8 @@ def test_no_model_has_seen_the_episode_that_it_is_used_on(monkeypatch):
     monkeypatch.setattr(Scaler, "learn", classmethod(learning))
     monkeypatch.setattr(Scaler, "__call__", applying)
     rows = {"actions": rng.integers(3, size=80), "rewards": rng.normal(size=80), "episodes": episodes}
-    evaluate(nq.Transitions.from_arrays(states=episodes, next_states=episodes, **rows), evenly, **LINEAR)
+    data = nq.Transitions.from_arrays(states=episodes, next_states=episodes, **rows)
+    evaluate(data, evenly, estimators=["wdr", "mrdr", "scope"], **LINEAR)
     # Five folds each for the propensities, MRDR and SCOPE, and two for FQE. The leak check has the last.
     assert len(used) == len(learned) - 1 == 17
 
@@ -192,7 +193,7 @@ def test_truncated_episodes_set_the_horizon_or_are_filled_in(data):
     with pytest.raises(ValueError, match="'pdis' has no model"):
         evaluate(cut, POLICY, BEHAVIOR, estimators="pdis", extrapolate=True)
     table = evaluate(cut, POLICY, BEHAVIOR, extrapolate=True, **LINEAR)
-    assert table["estimator"].tolist() == ["fqe", "dr", "wdr", "magic"]
+    assert table["estimator"].tolist() == ["fqe", "dr", "wdr", "magic", "drl"]
     assert_allclose(table["value"], ex.VALUE, atol=0.15)
     assert_allclose(table["logged"], np.sum(data.rewards * 0.9 ** steps_of(data)) / 1500, atol=0.04)
 
@@ -220,6 +221,7 @@ def test_poor_overlap_names_a_horizon_that_is_free_of_it():
     assert evaluate(data, horizon=2, **options)["ess"].item() >= 30
 
 
+@pytest.mark.filterwarnings("ignore:The log cannot support drl")
 def test_an_action_that_was_never_logged_is_named(data):
     with pytest.warns(nq.OverlapWarning, match="takes 2 where the logging policy never does"):
         table = evaluate(data, lambda s, g: np.tile([0.45, 0.45, 0.1], (len(s), 1)), BEHAVIOR, **LINEAR)
@@ -268,7 +270,7 @@ def test_where_the_weights_die_out_the_model_still_gives_a_value_and_an_interval
 def test_it_is_seeded_and_leaves_no_trace():
     data, before = ex.sample(200), (np.random.get_state()[1].tolist(), torch.get_rng_state())  # noqa: NPY002
     whole = evaluate(data, POLICY, potential="neural", **LINEAR)
-    part = evaluate(data, POLICY, estimators=["magic", "scope"], potential="neural", **LINEAR)
+    part = evaluate(data, POLICY, estimators=["scope", "drl"], potential="neural", **LINEAR)
     pd.testing.assert_frame_equal(whole[-2:].reset_index(drop=True), part)
     assert np.random.get_state()[1].tolist() == before[0]  # noqa: NPY002
     assert torch.equal(torch.get_rng_state(), before[1])
@@ -319,7 +321,7 @@ def test_the_opioid_table_is_evaluated_over_its_shortest_truncated_episode(opioi
         warnings.simplefilter("always")
         table = evaluate(data, lambda s, g: pd.DataFrame(usual.to_dict(), range(len(s))), **LINEAR)
     assert "horizon of 18 steps" in str(caught[0].message)
-    assert table["value"].notna().sum() == 20
+    assert table["value"].notna().sum() == 22
 
 
 def test_a_candidate_that_ignores_the_state_gets_no_share_of_the_estimated_propensities():

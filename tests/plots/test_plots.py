@@ -102,7 +102,12 @@ def test_evaluation(fitted):
         ax = plots.evaluation(table, "renal", paired=paired, ax=Figure().subplots())
         assert_allclose(ax.lines[0].get_xdata(), renal["value"] - paired * renal["logged"])
         assert_allclose(np.array(ax.collections[0].get_segments())[:, :, 0], renal[columns])
-        assert [label.get_text() for label in ax.get_yticklabels()] == ["pdis", "wis"]
+    ax = plots.evaluation(
+        table.assign(supported=table["estimator"] == "wis"), "renal", ax=Figure().subplots()
+    )
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["pdis (unsupported)", "wis"]
+    ax.figure.draw_without_rendering()
+    assert not ax.get_legend().get_window_extent().overlaps(ax.bbox)
 
 
 def test_labels_are_never_typeset_or_hidden():

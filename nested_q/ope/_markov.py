@@ -1,0 +1,163 @@
+"""Whether the history says more than the state does."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from scipy.sparse import csr_array
+
+from .._factored import learning
+from .._factored.features import Features
+from .._factored.representation import indicators
+from .._fqi.rows import action_columns
+from .._utils.arrays import Array, Codes, Flags
+from .._utils.clustering import k_means, nearest
+from ..transitions import Transitions
+from ..transitions._checks import require_transitions
+from ..transitions._episodes import steps_of
+from ..transitions._transitions import take
+
+_COLUMNS = ["column", "history", "predicts", "correlation", "t", "p", "helps", "confounds"]
+_LEVEL = 0.05
+_MOST_ROWS = 50_000
+"""A correlation is then known to well below a negligible one."""
+_NEGLIGIBLE = 0.01
+"""A partial correlation that the regressions' own errors can leave in a large table. Set on "clusters"."""
+_DETERMINED = 0.005
+"""The share of its variance, below which a quantity is taken to follow from the state. Set by hand."""
+_INTERACTING_ROWS = 2000
+"""Several times the most terms that the regression can then have."""
+_CELL_ROWS, _FEWEST_OTHERS = 30, 3
+
+
+class _Named(NamedTuple):
+    values: Array
+    names: list[Any]
+
+
+def _histories(data: Transitions, inputs: Array) -> _Named:
+    """The last value and the mean so far, of each input, each action and the reward."""
+    owners = [column.name for column in data.schema.columns for _ in range(len(column.indicated) or 1)]
+    owners += ["action"] * len(data.action_labels) + ["reward"]
+    values = np.c_[
+        inputs, indicators(data.actions, len(data.action_labels)), data.rewards - data.rewards.mean()
+    ]
+    earlier = pd.DataFrame(values).groupby(data.episodes).cumsum().to_numpy() - values
+    both = np.c_[np.roll(values, 1, 0), earlier / steps_of(data).clip(1)[:, None]]
+    return _Named(both, [(owner, kind) for kind in ("last", "mean") for owner in owners])
+
+
+def _next_states(data: Transitions, view: learning.View) -> _Named:
+    representation, columns = view.representation, data.schema.columns
+    coded = representation(np.nan_to_num(data.next_states))
+    names = [
+        f"next {columns[column].name}"
+        for column, levels in zip(representation.discrete, representation.levels, strict=True)
+        for _ in levels
+    ]
+    owners = [column.name for column in columns for _ in range(len(column.indicated) or 1)]
+    names += [
+        "next state" if representation.is_reduced else f"next {owners[direction.argmax()]}"
+        for direction in representation.projection.T
+    ]
+    return _Named(representation.linear(coded), names)
+
+
+def _cells(data: Transitions, view: learning.View, rng: np.random.Generator) -> Codes:
+    """Of like states in one group."""
+    if view.anchors.kind != "grid":
+        return view.locate(data.states) * len(data.group_labels) + data.groups
+    positions = view.representation.positions(view.representation(data.states))
+    centres = k_means(positions, min(len(view.anchors.states), 1 + len(data) // _CELL_ROWS), rng)
+    return nearest(positions, centres) * len(data.group_labels) + data.groups
+
+
+def _residuals(values: Array, design: Array, cells: Codes, subjects: Codes) -> tuple[Array, Array]:
+    """Less a regression, and then the mean of the other subjects in the cell; with the number of their rows.
+
+    A subject's own later rows would bring its future into its present (Nickell, 1981).
+    """
+    left = values - design @ np.linalg.lstsq(design.T @ design, design.T @ values, rcond=1e-10)[0]
+    table = pd.DataFrame(np.c_[left, np.ones(len(left))])
+    others = (
+        table.groupby(cells).transform("sum") - table.groupby([cells, subjects]).transform("sum")
+    ).to_numpy()
+    return left - others[:, :-1] / others[:, -1:].clip(1), others[:, -1]
+
+
+def _pairs(
+    past: _Named, future: _Named, rows: Flags, design: Array, cells: Codes, subjects: Codes
+) -> list[tuple[Any, ...]]:
+    """The partial correlation of each history with each outcome, and its standard error by subject."""
+    values = np.c_[past.values, future.values][rows]
+    left, others = _residuals(values, design[rows], cells[rows], subjects[rows])
+    kept = others >= _FEWEST_OTHERS
+    if kept.sum() < 2 * np.linalg.matrix_rank(design[rows].T @ design[rows]):
+        return []
+    left, spread, numbers = left[kept], values.var(0), np.unique(subjects[rows][kept], return_inverse=True)[1]
+    is_free = (left.var(0) > _DETERMINED * spread) & (spread > 1e-12 * (values**2).mean(0))
+    before, after = np.split(left / np.sqrt((left**2).sum(0) + 1e-300), [len(past.names)], axis=1)
+    # A row's residual also enters those of the others in its cell.
+    widening, found = np.sqrt(np.mean(1 + 1 / others[kept])), []
+    for outcome in np.flatnonzero(is_free[len(past.names) :]):
+        totals = csr_array((after[:, outcome], (numbers, np.arange(len(numbers))))) @ before
+        correlations, errors = totals.sum(0), widening * np.linalg.norm(totals, axis=0)
+        found += [
+            (*past.names[one], future.names[outcome], correlations[one], errors[one])
+            for one in np.flatnonzero(is_free[: len(past.names)] & (errors > 0))
+        ]
+    return found
+
+
+def _tested(pairs: list[tuple[Any, ...]]) -> pd.DataFrame:
+    """Each column's clearest pair, with Bonferroni's p against a correlation that is negligible."""
+    table = pd.DataFrame(pairs, columns=[*_COLUMNS[:4], "error"])
+    correlations, errors = table[["correlation", "error"]].to_numpy(float).T
+    clear = (np.abs(correlations) - _NEGLIGIBLE) / errors
+    table = table.assign(t=correlations / errors, p=(2 * len(table) * stats.norm.sf(clear)).clip(0, 1))
+    return table.iloc[np.argsort(-clear)].drop_duplicates("column").reset_index(drop=True)
+
+
+def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
+    """Test whether an episode's past predicts the reward, the ending or the next state, beyond the state.
+
+    Returns:
+        A line for each state column, the action and the reward, the clearest first: which `history` of it
+        (its "last" value or its "mean" so far) `predicts` what, their partial `correlation` with its `t`, a
+        `p` that allows for all pairs tried, whether it `helps` at the 5% level, and whether it `confounds`,
+        by predicting the action too. With too few later steps to test, there are no lines.
+
+    References:
+        Shah and Peters (2020), The hardness of conditional independence testing and the generalised
+        covariance measure, Annals of Statistics 48(3).
+    """
+    require_transitions(data)
+    rng, of_outcomes, of_actions = np.random.default_rng(seed), [], []
+    if len(data) > _MOST_ROWS:
+        data = take(data, rng.random(data.subjects.max() + 1)[data.subjects] < _MOST_ROWS / len(data))
+    is_later, is_seen = ~data.starts, data.usable & ~data.terminals
+    if is_later.any() and is_seen.any():
+        view, _ = learning.survey(data, rng)
+        inputs, coded = view.representation.scaler(data.states), view.representation(data.states)
+        shape = len(data.group_labels), len(data.action_labels)
+        features = Features(view.representation, coded, action_columns(data.schema), shape, rng)
+        past, cells = _histories(data, inputs), _cells(data, view, rng)
+
+        def pairs(future: _Named, rows: Flags, actions: Codes) -> list[tuple[Any, ...]]:
+            terms = features.of_step(coded, actions, data.groups, interactions=len(data) >= _INTERACTING_ROWS)
+            design = np.hstack([inputs, *terms])
+            return _pairs(past, future, rows, design, cells, data.subjects) if rows.any() else []
+
+        outcomes = _Named(np.c_[data.rewards, data.terminals], ["reward", "ending"])
+        of_outcomes = pairs(outcomes, is_later, data.actions)
+        of_outcomes += pairs(_next_states(data, view), is_later & is_seen, data.actions)
+        if (_tested(of_outcomes)["p"] < _LEVEL).any():
+            actions = _Named(indicators(data.actions, shape[1]), ["action"] * shape[1])
+            of_actions = pairs(actions, is_later, 0 * data.actions)
+    table, habits = _tested(of_outcomes), _tested(of_actions)
+    table["helps"] = table["p"] < _LEVEL
+    table["confounds"] = table["helps"] & table["column"].isin(habits["column"][habits["p"] < _LEVEL])
+    return table[_COLUMNS]

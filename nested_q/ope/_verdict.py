@@ -1,0 +1,85 @@
+"""A group's gain, as a verdict with its reason."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from .._tables.columns import listed
+from ..transitions import Transitions
+from ._gains import Gain
+
+SHOWN = ["verdict", "gain", "lower", "upper", "value", "baseline", "episodes", "ess"]
+_COLUMNS = ["group", *SHOWN, "supported", "modelled", "episodes_needed", "odds_ratio", "reason"]
+_UNDECIDED = "cannot tell"
+_TOO_FEW: dict[str, Any] = {
+    "verdict": _UNDECIDED,
+    "supported": False,
+    "reason": "Too few subjects are left to fit on some and evaluate on others. Merge some groups.",
+}
+_POWER = 0.8
+_NOTABLY_MODELLED = 0.25
+_MOST_MULTIPLE = 100
+"""Of the episodes. A gain that would need more is too ill known for a count to mean anything."""
+
+
+def _episodes_needed(gain: Gain, level: float) -> float:
+    """To two digits, if the gain is as estimated."""
+    (difference, _, upper), episodes = gain.difference(level), len(gain.subjects)
+    detectable = (upper - difference) * (1 + stats.norm.ppf(_POWER) / stats.norm.ppf((1 + level) / 2))
+    if not abs(difference) * math.sqrt(_MOST_MULTIPLE) > detectable:
+        return math.inf
+    return float(f"{max(episodes * (detectable / difference) ** 2, gain.episodes_for_support):.2g}")
+
+
+def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict[str, Any]:
+    (difference, lower, upper), value = gain.difference(level), gain.value(level).value
+    line: dict[str, Any] = {"verdict": _UNDECIDED, "gain": difference, "lower": lower, "upper": upper}
+    line |= {"value": value, "baseline": value - difference, "ess": gain.effective_episodes}
+    line |= {"supported": not gain.lack, "modelled": gain.modelled}
+    helping, confounding = (markov["column"][markov[kind]] for kind in ("helps", "confounds"))
+    reasons = [f"The gain over {baseline} is {difference:.3g}, and may be from {lower:.3g} to {upper:.3g}."]
+    if gain.lack:
+        reasons = [f"The log cannot support an estimate: {gain.lack}."]
+    if math.isinf(gain.episodes_for_support):
+        remedy = (
+            "No number of such episodes would settle it. Keep the policy to the log, as support=True does."
+        )
+        return line | {"episodes_needed": math.inf, "reason": f"{reasons[0]} {remedy}"}
+    if gain.lack or not (lower > 0 or upper < 0):
+        needed = line["episodes_needed"] = _episodes_needed(gain, level)
+        most = _MOST_MULTIPLE * len(gain.subjects)
+        count = f"about {needed:,.0f}" if math.isfinite(needed) else f"over {most:,}"
+        reasons.append(f"If the gain is as estimated, {count} episodes of this group would settle it.")
+    else:
+        odds_ratio = line["odds_ratio"] = gain.tipping_odds_ratio(level)
+        if confounding.empty:
+            line["verdict"] = "better" if lower > 0 else "worse"
+        if math.isfinite(odds_ratio):
+            reasons.append(f"A hidden confounder with an odds ratio of {odds_ratio:.2f} could undo that.")
+    if gain.modelled > _NOTABLY_MODELLED:
+        reasons.append(f"Few rows are like {gain.modelled:.0%} of the decisions, which rest on a model.")
+    if len(confounding):
+        reasons.append(
+            f"But the history of {listed(confounding)} predicts both the action and what follows, so the "
+            "estimate is confounded, however many episodes there are. Add that history to the state."
+        )
+    elif len(helping):
+        reasons.append(f"The state is not Markov, which may bias this: add the history of {listed(helping)}.")
+    return line | {"reason": " ".join(reasons)}
+
+
+def table(
+    data: Transitions, gains: Mapping[int, Gain], markov: pd.DataFrame, baseline: str, level: float
+) -> pd.DataFrame:
+    lines = [
+        (_line(gains[code], markov, baseline, level) if code in gains else _TOO_FEW)
+        | {"group": data.group_labels[code], "episodes": np.sum(data.starts & (data.groups == code))}
+        for code in np.unique(data.groups).tolist()
+    ]
+    return pd.DataFrame(lines, columns=_COLUMNS)
