@@ -36,6 +36,7 @@ nav:
       - observational.md
       - comparing.md
       - policies.md
+      - verdict.md
       - evaluation.md
       - plots.md
       - dynamics.md

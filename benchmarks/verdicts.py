@@ -1,0 +1,227 @@
+"""python -m benchmarks.verdicts"""
+
+import math
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import click
+import numpy as np
+import pandas as pd
+
+import nested_q as nq
+from nested_q._studies.resumable import run
+from nested_q.envs._solvable import draw
+
+from .calibration.cells import PROBLEMS as SMALL_PROBLEMS
+from .clinical_problems import GROUPS, PROBLEMS, ClinicalProblem
+from .study import study_command
+
+_WARDS = [name for name in PROBLEMS if name.startswith("ward")]
+_EPISODES = dict.fromkeys(_WARDS, 1000) | {"two doses": 2000, "clusters": 5000}
+_USUAL = 0.05
+"""Off the ward, the fixed policy is the best among the actions that the habit takes so often."""
+_ODDS_RATIOS = (1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 20)
+_CELLS = [
+    ("fixed", list(PROBLEMS), 100),
+    ("learned", list(PROBLEMS), 40),
+    ("no effect", ["ward, mostly right", "two doses"], 40),
+    ("no effect, small", ["dosing"], 100),
+    ("wdr", _WARDS, 8),
+    ("markov", ["dosing", "heavy tails", "interactions", "rare event", "lead 0.5", "hidden effect"], 60),
+    ("hidden", ["diabetes", "glucose"], 10),
+]
+"""What is measured, on which problems, and on how many data sets."""
+
+
+def _fixed_policy(name: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """As probabilities of all the problem's actions."""
+    problem = PROBLEMS[name]
+
+    def policy(states: np.ndarray, groups: np.ndarray | str) -> np.ndarray:
+        states, q = np.asarray(states, float), np.empty((len(states), len(problem.actions)))
+        for group, env in problem.envs.items():
+            if (rows := np.broadcast_to(groups == group, len(q))).any():
+                q[rows] = env.optimal_q(states[rows])
+        if name not in _WARDS:
+            q[problem.envs["background"].habit(problem.habit)(states) < _USUAL] = -math.inf
+        return np.eye(q.shape[1])[q.argmax(1)]
+
+    return policy
+
+
+@cache
+def _habit_value(name: str, horizon: int) -> pd.Series:
+    problem = PROBLEMS[name]
+    return problem.value(problem.envs["background"].habit(problem.habit), horizon)
+
+
+@cache
+def _fixed_gain(name: str, horizon: int) -> pd.Series:
+    return PROBLEMS[name].value(_fixed_policy(name), horizon) - _habit_value(name, horizon)
+
+
+def _lines(table: pd.DataFrame, truth: pd.Series | float) -> list[dict]:
+    """`table` is indexed by group."""
+    figures = table.assign(truth=truth)[["truth", "gain", "lower", "upper", "better", "supported"]]
+    return figures.reset_index().to_dict("records")
+
+
+def _fixed(name: str, seed: int, estimator: str = "drl") -> dict:
+    problem = PROBLEMS[name]
+    data, policy = (
+        problem.transitions(problem.log(_EPISODES[name], seed), structured=True),
+        _fixed_policy(name),
+    )
+    start = time.process_time()
+    table = nq.ope.evaluate(
+        data,
+        lambda states, groups: policy(states, groups)[:, problem.codes(data.action_labels)],
+        gamma=problem.gamma,
+        estimators=estimator,
+        seed=seed,
+        extrapolate=True,
+        device="cpu",
+    ).set_index("group")
+    seconds, (lower, upper) = (
+        time.process_time() - start,
+        (table["difference_lower"], table["difference_upper"]),
+    )
+    table = table.assign(
+        gain=table["difference"], lower=lower, upper=upper, better=(lower > 0) & table["supported"]
+    )
+    return {"seconds": seconds, "lines": _lines(table, _fixed_gain(name, int(table["horizon"].iloc[0])))}
+
+
+def _assessed(result: nq.ope.Assessment, truth: pd.Series | float) -> dict:
+    table = result.verdict.set_index("group")
+    lines = _lines(table.assign(better=table["verdict"] == "better"), truth)
+    return {"lines": lines, "not Markov": bool(result.markov["helps"].any())}
+
+
+def _learned(name: str, seed: int, *, has_effect: bool = True) -> dict:
+    """Without an effect, the logged actions are drawn from the habit anew, after the episodes have run."""
+    problem = PROBLEMS[name]
+    log = problem.log(_EPISODES[name], seed)
+    if not has_effect:
+        habit = problem.envs["background"].habit(problem.habit)
+        actions = draw(habit(log[problem.state]), np.random.default_rng([seed, 1]))
+        log[problem.treatments] = np.array(problem.actions)[actions]
+    # With a number the fit cannot fall back on usual care, which would hide a false verdict.
+    model = nq.NFQI(
+        nq.FactoredModel(), gamma=problem.gamma, support=has_effect or 0.01, seed=seed, device="cpu"
+    )
+    start, result = (
+        time.process_time(),
+        nq.ope.assess(problem.transitions(log, structured=True), model, seed=seed),
+    )
+    seconds, horizon, truth = time.process_time() - start, result.verdict.attrs["horizon"], 0.0
+    if has_effect:
+        values = [problem.value(one, horizon) for one in result.models]
+        truth = sum(values) / len(values) - _habit_value(name, horizon)
+    return {"seconds": seconds, **_assessed(result, truth)}
+
+
+def _small_without_effect(name: str, seed: int) -> dict:
+    data = SMALL_PROBLEMS[name].sample(seed)
+    data = replace(data, actions=np.random.default_rng([seed, 1]).permutation(data.actions))
+    model = nq.NFQI(nq.approximators.HierarchicalLinear(), draws=16, seed=seed, device="cpu")
+    return _assessed(nq.ope.assess(data, model, seed=seed), 0.0)
+
+
+def _markov(name: str, seed: int) -> dict:
+    return {
+        "not Markov": bool(nq.ope.check_markov(SMALL_PROBLEMS[name].sample(seed), seed=seed)["helps"].any())
+    }
+
+
+def confounded_ward(hidden: str, episodes: int, seed: int) -> tuple[nq.Transitions, Callable, float]:
+    """A log whose habit knows what the table hides; a policy that ignores glucose; and its exact gain.
+
+    Each patient gets their own group's best action half the time, and otherwise any.
+    """
+    ward: ClinicalProblem = PROBLEMS["ward, random"]
+    best, glucose = _fixed_policy("ward, random"), ward.state.index("glucose")
+
+    def habit(states: np.ndarray, groups: np.ndarray) -> np.ndarray:
+        return best(states, groups) / 2 + 1 / 16
+
+    def blind(states: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+        whole = (
+            np.array(states, float)
+            if states.shape[1] == len(ward.state)
+            else np.insert(states, glucose, 0, 1)
+        )
+        whole[:, glucose] = 2
+        return best(whole, "background")
+
+    log = ward.log(episodes, seed, habit)
+    state = [column for column in ward.state if column != hidden]
+    data = ward.transitions(log.assign(group="background") if hidden == "diabetes" else log, state=state)
+    gains = ward.value(blind, 20) - ward.value(habit, 20)
+    weights = [1 - ward.foreground_share, ward.foreground_share] if hidden == "diabetes" else [1, 0]
+    return data, blind, float(gains[list(GROUPS)] @ weights)
+
+
+def _hidden(name: str, seed: int) -> dict:
+    data, policy, truth = confounded_ward(name, 3000, seed)
+    result = nq.ope.assess(data, policy, gamma=PROBLEMS["ward, random"].gamma, seed=seed)
+    found, bounds = _assessed(result, truth), result.bounds(_ODDS_RATIOS).query("group == 'background'")
+    holding = bounds["odds_ratio"][(bounds["lower"] <= truth) & (truth <= bounds["upper"])]
+    return found | {"lines": found["lines"][:1], "odds ratio that covers": min(holding, default=math.inf)}
+
+
+def trial(kind: str, name: str, seed: int) -> dict:
+    warnings.simplefilter("ignore")
+    return {
+        "fixed": _fixed,
+        "wdr": lambda *task: _fixed(*task, "wdr"),
+        "learned": _learned,
+        "no effect": lambda *task: _learned(*task, has_effect=False),
+        "no effect, small": _small_without_effect,
+        "markov": _markov,
+        "hidden": _hidden,
+    }[kind](name, seed)
+
+
+def tasks(first_seed: int, share: float) -> list[dict]:
+    """All cells advance at the same pace, so that a run that is stopped early can still be read."""
+    wanted = [
+        (n / count, kind, name, n) for kind, names, count in _CELLS for name in names for n in range(count)
+    ]
+    return [
+        {"kind": kind, "name": name, "seed": first_seed + n}
+        for part, kind, name, n in sorted(wanted)
+        if part < share
+    ]
+
+
+def tables(results: list[dict]) -> str:
+    lines = pd.json_normalize([one for one in results if "lines" in one], "lines", ["kind", "name"])
+    figures = lines.assign(
+        covers=(lines["lower"] <= lines["truth"]) & (lines["truth"] <= lines["upper"]),
+        bias=lines["gain"] - lines["truth"],
+        rmse=(lines["gain"] - lines["truth"]) ** 2,
+        width=lines["upper"] - lines["lower"],
+    ).groupby(["kind", "name", "group"], sort=False)
+    gains = figures[["truth", "bias", "rmse", "width", "covers", "better", "supported"]].mean()
+    gains = gains.assign(rmse=np.sqrt(gains["rmse"]), data_sets=figures.size())
+    by_problem = pd.DataFrame(results).groupby(["kind", "name"])
+    others = by_problem[["seconds", "not Markov"]].agg(lambda own: own.astype(float).mean())
+    others = others.assign(data_sets=by_problem.size(), odds_ratio=by_problem["odds ratio that covers"].max())
+    return "\n\n".join(
+        table.sort_index().round(3).reset_index().to_markdown(index=False) for table in (gains, others)
+    )
+
+
+@study_command
+def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
+    """Intervals on the gain over usual care, verdicts and checks of the assumptions, against exact values."""
+    click.echo(tables(run(trial, tasks(first_seed, share), folder / "verdicts.jsonl", jobs)))
+
+
+if __name__ == "__main__":
+    main()
