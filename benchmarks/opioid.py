@@ -1,0 +1,43 @@
+"""python -m benchmarks.opioid WEEKLY_CSV"""
+
+import warnings
+from pathlib import Path
+
+import click
+import pandas as pd
+
+import nested_q as nq
+from nested_q.approximators import GaussianProcess
+
+
+@click.command()
+@click.argument("table", type=click.Path(exists=True, path_type=Path))
+def main(table: Path) -> None:
+    """On the weekly doses of trial CTN-0027: raises at the highest doses, and the verdict on five seeds."""
+    warnings.simplefilter("ignore")
+    frame = pd.read_csv(table)
+    data = nq.Transitions.from_frame(
+        frame,
+        episode="patient",
+        time="week",
+        state=["age", "male", "dose_mg", "days_dosed", "urine"],
+        action="dose_change",
+        reward="clean_next_week",
+        group="medication",
+        background="buprenorphine",
+        terminal="left_care",
+    )
+    high, recipe = frame.query("medication == 'buprenorphine' and dose_mg >= 32"), nq.choose_model(data).model
+    raises = {"usual care": high["dose_change"], "recipe": recipe.predict(high)}
+    for support in (False, True):
+        raises[f"gp, support={support}"] = nq.NFQI(GaussianProcess(), support=support).fit(data).predict(high)
+    for name, actions in raises.items():
+        click.echo(f"{name}: {(actions == 'raise').sum()} raises in {len(high)} weeks at 32 mg or more")
+    for seed in range(5):
+        result = nq.ope.assess(data, nq.NFQI(recipe.approximator, support=True, seed=seed), seed=seed)
+        click.echo(result.verdict.drop(columns="reason").round(2).to_string(header=not seed))
+    click.echo(f"{result}\n\n{result.markov.to_string()}")
+
+
+if __name__ == "__main__":
+    main()
