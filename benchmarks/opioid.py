@@ -10,13 +10,8 @@ import nested_q as nq
 from nested_q.approximators import GaussianProcess
 
 
-@click.command()
-@click.argument("table", type=click.Path(exists=True, path_type=Path))
-def main(table: Path) -> None:
-    """On the weekly doses of trial CTN-0027: raises at the highest doses, and the verdict on five seeds."""
-    warnings.simplefilter("ignore")
-    frame = pd.read_csv(table)
-    data = nq.Transitions.from_frame(
+def transitions(frame: pd.DataFrame) -> nq.Transitions:
+    return nq.Transitions.from_frame(
         frame,
         episode="patient",
         time="week",
@@ -27,6 +22,15 @@ def main(table: Path) -> None:
         background="buprenorphine",
         terminal="left_care",
     )
+
+
+@click.command()
+@click.argument("table", type=click.Path(exists=True, path_type=Path))
+def main(table: Path) -> None:
+    """On the weekly doses of trial CTN-0027: raises at the highest doses, and the verdict on five seeds."""
+    warnings.simplefilter("ignore")
+    frame = pd.read_csv(table)
+    data = transitions(frame)
     high, recipe = frame.query("medication == 'buprenorphine' and dose_mg >= 32"), nq.choose_model(data).model
     raises = {"usual care": high["dose_change"], "recipe": recipe.predict(high)}
     for support in (False, True):

@@ -10,7 +10,7 @@ SOURCES = sorted(
     path for folder in ("nested_q", "approximators", "envs") for path in (ROOT / folder).rglob("*.py")
 )
 MODULES = {path.stem for path in SOURCES} | {path.parent.name for path in SOURCES}
-NAMED_TUPLE = {"_asdict", "_fields", "_replace"}
+NAMED_TUPLE = {"_asdict", "_fields", "_make", "_replace"}
 
 
 def is_private(name):

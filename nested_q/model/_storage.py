@@ -147,7 +147,8 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
         for name in dict.fromkeys(manifest["arrays"])
     }
-    settings = {"support": None} | decode(manifest["settings"], classes)
+    settings = decode(manifest["settings"], classes)
+    settings.setdefault("support", None)
     schema = Schema(
         columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
         actions=decode(manifest["actions"], ()),

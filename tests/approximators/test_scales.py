@@ -44,7 +44,7 @@ def test_the_models_density_is_the_documented_one(stated):
         [0.7, 1.3, 0.5, 1, 1, 0.2, 0.04, 0.1, 0.1]
     )
     own = np.array([noise, noise * ratio]) ** 2
-    weights = 4 / (4 + np.array([40, 20]))
+    weights = np.array([0, 4 / (4 + 20)])  # The background has twice the rows, and so borrows nothing.
     variances = (np.sqrt((1 - weights) * own + weights * np.average(own, weights=[40, 20])) + 1e-3) ** 2
     covariance = 100 + shared**2 * np.outer(x, x) + np.diag(variances[groups])
     covariance += np.outer(groups, groups) * (level**2 + slope**2 * np.outer(x, x))

@@ -11,6 +11,7 @@ from scipy.special import expit
 from support import ACTIONS, GAMMA, QUICK, ROOT, STATES, tabular, value_iteration
 
 import nested_q as nq
+from benchmarks import opioid
 from nested_q._fqi.support import UsualCare
 from nested_q.approximators import HierarchicalLinear
 from nested_q.transitions._transitions import take
@@ -123,17 +124,7 @@ def test_a_wrong_setting_is_named(support):
 @pytest.mark.filterwarnings("ignore::nested_q.DataWarning")
 def test_no_raise_is_recommended_at_the_highest_buprenorphine_doses(opioid_csv):
     frame = pd.read_csv(opioid_csv)
-    data = nq.Transitions.from_frame(
-        frame,
-        episode="patient",
-        time="week",
-        state=["age", "male", "dose_mg", "days_dosed", "urine"],
-        action="dose_change",
-        reward="clean_next_week",
-        group="medication",
-        background="buprenorphine",
-        terminal="left_care",
-    )
+    data = opioid.transitions(frame)
     high = frame.query("medication == 'buprenorphine' and dose_mg >= 32")
     allowed = fit(data, support=True, q_range=(0, 1)).posterior(high).allowed
     assert allowed[:, data.action_labels.index("raise")].mean() < 0.03

@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 from support import trial, trial_table
 
 import nested_q as nq
+from benchmarks import opioid
 from benchmarks.problems import Dosing, HiddenEffect
 from benchmarks.verdicts import confounded_ward
 from nested_q.approximators import HierarchicalLinear, RandomForest
@@ -163,11 +164,8 @@ def test_a_lagged_effect_is_named_and_withholds_the_verdict_if_it_confounds(habi
 
 @pytest.mark.filterwarnings("ignore::nested_q.DataWarning")
 def test_past_screens_predict_the_next_in_the_opioid_table(opioid_csv):
-    roles = {"episode": "patient", "time": "week", "action": "dose_change", "reward": "clean_next_week"}
-    data = nq.Transitions.from_frame(
-        pd.read_csv(opioid_csv), state=["dose_mg", "urine"], terminal="left_care", **roles
-    )
-    assert set(check_markov(data).query("t > 10")["column"]) == {"reward", "urine"}
+    table = check_markov(opioid.transitions(pd.read_csv(opioid_csv)))
+    assert set(table.query("t > 10 and predicts == 'reward'")["column"]) == {"reward", "urine"}
 
 
 def test_single_decisions_have_no_history_to_test():
