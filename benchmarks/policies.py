@@ -34,12 +34,11 @@ _CELLS = [
     (["recipe"], [(name, _FEW_EPISODES) for name in PROBLEMS], 2),
     (["pooled", "separate"], _WARD, 1),
     (["shrunken table"], _CLUSTERS, 1),
-    (["pessimism"], _LOGS[:-1], 0.3),
-    (list(_NETWORKS), _WARD, 0.3),
-    (["CQL", "BCQ"], _LOGS, 0.2),
-    (["extra trees"], _LOGS[:-1], 0.2),
+    (list(_NETWORKS), _WARD, 0.2),
+    (["CQL", "BCQ"], _LOGS, 0.1),
+    (["pessimism", "extra trees"], _LOGS[:-1], 0.1),
 ]
-"""Learners, their logs, and a multiple of the data sets. Extra trees take an hour on the largest log."""
+"""Learners, their logs, and a multiple of the data sets. The slow learners skip the largest log."""
 
 
 def coverage(problem: ClinicalProblem, model: nq.NFQI, log: pd.DataFrame, group: str) -> float:
