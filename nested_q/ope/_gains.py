@@ -12,9 +12,11 @@ from scipy import optimize, stats
 
 from .._utils.arrays import Array, Codes
 
-_MOST_UNSUPPORTED, _FEWEST_EPISODES = 0.1, 5
-"""The share of decisions, and the effective episodes, beyond which an estimate is the model's guess. Set by
-hand."""
+_MOST_UNSUPPORTED, _FEWEST_EPISODES = 0.2, 5
+"""The share of decisions, and the effective episodes, beyond which an estimate is the model's guess. Policies
+within the support reach 0.14 on "clusters"."""
+_MOST_MODELLED = 0.9
+"""It limits how far the other rows are stretched. Set by hand."""
 _LARGEST_ODDS_RATIO = 100.0
 
 
@@ -32,7 +34,11 @@ class Side(NamedTuple):
 
     @property
     def scores(self) -> Array:
-        return self.starts + self.weights * self.residuals
+        """Noise that chose a policy has also misled the model, which saw the same rows. So as far as the
+        choices follow noise, the held-out rows correct the modelled decisions too."""
+        modelled = min(self.modelled, _MOST_MODELLED)
+        stretch = 1 + self.instability * modelled / (1 - modelled)
+        return self.starts + stretch * self.weights * self.residuals
 
     def shortfalls(self, odds_ratio: float, sign: int) -> Array:
         """What each row's score may overstate (or, with sign −1, understate) under confounding.
@@ -90,13 +96,13 @@ class Gain:
     """(episode,)"""
 
     def _estimate(self, scores: Array, level: float, *sides: Side) -> Estimate:
-        """Student's t, with degrees of freedom from the subjects' kurtosis: a few may weigh the most."""
+        """Student's t by subject, with no more degrees of freedom than effective episodes."""
         by_episode = np.bincount(self.episodes, scores)
         value, subjects = by_episode.mean(), np.unique(self.subjects, return_inverse=True)[1]
         squares, tail = np.bincount(subjects, by_episode - value) ** 2, (1 + level) / 2
         if (n := len(squares)) < 2:
             return Estimate(value, math.nan, math.nan)
-        freedom = min(n - 1, 2 * n * squares.mean() ** 2 / squares.var()) if squares.var() > 0 else n - 1
+        freedom = min(n - 1, max(1, self.effective_episodes))
         variance = squares.sum() * n / (n - 1) / len(by_episode) ** 2
         variance *= 1 + max(side.instability for side in sides)
         doubt = math.hypot(*(side.doubt for side in sides))

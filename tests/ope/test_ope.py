@@ -221,7 +221,6 @@ def test_poor_overlap_names_a_horizon_that_is_free_of_it():
     assert evaluate(data, horizon=2, **options)["ess"].item() >= 30
 
 
-@pytest.mark.filterwarnings("ignore:The log cannot support drl")
 def test_an_action_that_was_never_logged_is_named(data):
     with pytest.warns(nq.OverlapWarning, match="takes 2 where the logging policy never does"):
         table = evaluate(data, lambda s, g: np.tile([0.45, 0.45, 0.1], (len(s), 1)), BEHAVIOR, **LINEAR)
