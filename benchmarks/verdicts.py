@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import click
@@ -18,50 +17,21 @@ from nested_q.envs._solvable import draw
 
 from .calibration.cells import PROBLEMS as SMALL_PROBLEMS
 from .clinical_problems import GROUPS, PROBLEMS, ClinicalProblem
+from .exact_gains import WARDS, fixed_gain, fixed_policy, habit_value
 from .study import study_command
 
-_WARDS = [name for name in PROBLEMS if name.startswith("ward")]
-_EPISODES = dict.fromkeys(_WARDS, 1000) | {"two doses": 2000, "clusters": 5000}
-_USUAL = 0.05
-"""Off the ward, the fixed policy is the best among the actions that the habit takes so often."""
+_EPISODES = dict.fromkeys(WARDS, 1000) | {"two doses": 2000, "clusters": 5000}
 _ODDS_RATIOS = (1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 20)
 _CELLS = [
     ("fixed", list(PROBLEMS), 100),
     ("learned", list(PROBLEMS), 40),
     ("no effect", ["ward, mostly right", "two doses"], 40),
     ("no effect, small", ["dosing"], 100),
-    ("wdr", _WARDS, 8),
+    ("wdr", WARDS, 8),
     ("markov", ["dosing", "heavy tails", "interactions", "rare event", "lead 0.5", "hidden effect"], 60),
     ("hidden", ["diabetes", "glucose"], 10),
 ]
 """What is measured, on which problems, and on how many data sets."""
-
-
-def _fixed_policy(name: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
-    """As probabilities of all the problem's actions."""
-    problem = PROBLEMS[name]
-
-    def policy(states: np.ndarray, groups: np.ndarray | str) -> np.ndarray:
-        states, q = np.asarray(states, float), np.empty((len(states), len(problem.actions)))
-        for group, env in problem.envs.items():
-            if (rows := np.broadcast_to(groups == group, len(q))).any():
-                q[rows] = env.optimal_q(states[rows])
-        if name not in _WARDS:
-            q[problem.envs["background"].habit(problem.habit)(states) < _USUAL] = -math.inf
-        return np.eye(q.shape[1])[q.argmax(1)]
-
-    return policy
-
-
-@cache
-def _habit_value(name: str, horizon: int) -> pd.Series:
-    problem = PROBLEMS[name]
-    return problem.value(problem.envs["background"].habit(problem.habit), horizon)
-
-
-@cache
-def _fixed_gain(name: str, horizon: int) -> pd.Series:
-    return PROBLEMS[name].value(_fixed_policy(name), horizon) - _habit_value(name, horizon)
 
 
 def _lines(table: pd.DataFrame, truth: pd.Series | float) -> list[dict]:
@@ -74,7 +44,7 @@ def _fixed(name: str, seed: int, estimator: str = "drl") -> dict:
     problem = PROBLEMS[name]
     data, policy = (
         problem.transitions(problem.log(_EPISODES[name], seed), structured=True),
-        _fixed_policy(name),
+        fixed_policy(name),
     )
     start = time.process_time()
     table = nq.ope.evaluate(
@@ -93,7 +63,7 @@ def _fixed(name: str, seed: int, estimator: str = "drl") -> dict:
     table = table.assign(
         gain=table["difference"], lower=lower, upper=upper, better=(lower > 0) & table["supported"]
     )
-    return {"seconds": seconds, "lines": _lines(table, _fixed_gain(name, int(table["horizon"].iloc[0])))}
+    return {"seconds": seconds, "lines": _lines(table, fixed_gain(name, int(table["horizon"].iloc[0])))}
 
 
 def _assessed(result: nq.ope.Assessment, truth: pd.Series | float) -> dict:
@@ -121,7 +91,7 @@ def _learned(name: str, seed: int, *, has_effect: bool = True) -> dict:
     seconds, horizon, truth = time.process_time() - start, result.verdict.attrs["horizon"], 0.0
     if has_effect:
         values = [problem.value(one, horizon) for one in result.models]
-        truth = sum(values) / len(values) - _habit_value(name, horizon)
+        truth = sum(values) / len(values) - habit_value(name, horizon)
     return {"seconds": seconds, **_assessed(result, truth)}
 
 
@@ -144,7 +114,7 @@ def confounded_ward(hidden: str, episodes: int, seed: int) -> tuple[nq.Transitio
     Each patient gets their own group's best action half the time, and otherwise any.
     """
     ward: ClinicalProblem = PROBLEMS["ward, random"]
-    best, glucose = _fixed_policy("ward, random"), ward.state.index("glucose")
+    best, glucose = fixed_policy("ward, random"), ward.state.index("glucose")
 
     def habit(states: np.ndarray, groups: np.ndarray) -> np.ndarray:
         return best(states, groups) / 2 + 1 / 16
