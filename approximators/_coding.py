@@ -14,6 +14,8 @@ from torch import Tensor
 
 TIME_LEFT = "time left"
 """The column that evaluation over a finite horizon adds to the state."""
+STAGE = "(stage)"
+"""The column that a fit with a horizon adds, counted from 1."""
 
 
 class Column(NamedTuple):

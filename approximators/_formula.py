@@ -15,11 +15,13 @@ from formulaic.transforms import basis_spline, stateful_transform
 from formulaic.utils.code import sanitize_variable_names
 from numpy.typing import NDArray
 
-from ._coding import TIME_LEFT, Coding
+from ._coding import STAGE, TIME_LEFT, Coding
 from ._gaussian.terms import StateTerms
 
 Terms = str | Sequence[str]
 
+_ADDED = (TIME_LEFT, STAGE)
+"""Columns that the user did not give, and that every formula gets."""
 _NUMPY = "abs arctan clip cos exp expm1 log log10 log1p log2 maximum minimum pi sign sin sqrt square tanh"
 _CONTRASTS = "diff helmert poly sum treatment"
 _PLAIN = "C I bs cc center cr cs exp log log10 log2 poly scale standardize Diff Helmert Poly Sum Treatment"
@@ -110,7 +112,7 @@ class FormulaColumns:
 
         self._coding, every = coding, [alone(column.name) for column in coding.columns]
         terms = parse("formula", "1" if formula is None else formula)
-        terms += [t for t in every if t not in terms and (formula is None or t == alone(TIME_LEFT))]
+        terms += [t for t in every if t not in terms and (formula is None or t in map(alone, _ADDED))]
         for term in terms:
             for factor in term.factors:
                 _check_factor(factor, coding)
@@ -144,7 +146,7 @@ class FormulaColumns:
                 raise ValueError(
                     f"{setting} names {', '.join(unknown)}, but the terms are {', '.join(map(str, columns))}."
                 )
-            return tuple(term in chosen or str(term) == TIME_LEFT for term in columns)
+            return tuple(term in chosen or str(term) in _ADDED for term in columns)
 
         return StateTerms(
             ("intercept", *map(str, list(columns)[1:])),

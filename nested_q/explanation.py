@@ -136,6 +136,7 @@ def explain(
     sample: int = 50,
     reference: int = 25,
     seed: int = 0,
+    stage: int | None = None,
 ) -> Explanation:
     """Interventional SHAP values of the posterior mean. They describe the model, not causes.
 
@@ -146,6 +147,7 @@ def explain(
         states, group: What to explain, as for `NFQI.posterior`. By default, a sample of `data`.
         sample: Rows of each group to explain, when no states are given.
         reference: Rows of each group that stand in.
+        stage: The one to explain, for a model with a horizon.
 
     References:
         Lundberg and Lee (2017), A unified approach to interpreting model predictions, NeurIPS.
@@ -153,6 +155,10 @@ def explain(
     require_counts(sample=sample, reference=reference)
     fit, (logged, logged_groups, logged_index) = fitted(model).with_background().locate_logged(data)
     rng = np.random.default_rng(seed)
+    if bool(fit.q.stages) != (stage is not None):
+        raise DataError("Give stage=, counted from 1, if and only if the model has a horizon.")
+    if fit.q.stages:
+        logged_groups = np.where(logged[:, -1] == stage, logged_groups, -1)
 
     def some_rows(code: int, size: int) -> Codes:
         if code not in logged_groups:
@@ -161,12 +167,14 @@ def explain(
 
     if states is None:
         codes = (
-            np.unique(logged_groups) if group is None else [position_of(group, fit.schema.groups, "group")]
+            np.setdiff1d(logged_groups, [-1])
+            if group is None
+            else [position_of(group, fit.schema.groups, "group")]
         )
-        rows = np.concatenate([some_rows(code, sample) for code in codes])
+        rows = np.concatenate([np.empty(0, int), *(some_rows(code, sample) for code in codes)])
         parsed, groups, index = logged[rows], logged_groups[rows], logged_index[rows]
     else:
-        fit, (parsed, groups, index) = fit.locate(states, group)
+        fit, (parsed, groups, index) = fit.locate(states, group, stage=stage)
     if not len(parsed):
         raise DataError("There are no states to explain.")
     values = np.empty((*parsed.shape, 2, len(model.actions_)))

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_equal
 from support import QUICK, trial, trial_table
 
 import nested_q as nq
+from benchmarks.trials import COLUMNS as STAGED
+from benchmarks.trials import Stages
 
 
 @pytest.fixture(scope="module")
@@ -74,3 +76,12 @@ def test_mistakes(fitted, monkeypatch):
     monkeypatch.setitem(sys.modules, "shap", None)
     with pytest.raises(ImportError, match=r"pip install 'nested-q\[shap\]'"):
         nq.explain(*fitted)
+
+
+def test_a_stage_is_explained_by_its_own_rows():
+    data = nq.Transitions.from_frame(Stages(((0, 0), (0, 2))).log(200, 0), state=Stages.STATE, **STAGED)
+    model = nq.NFQI(nq.approximators.HierarchicalLinear(), horizon=2, draws=8).fit(data)
+    first, second = (
+        nq.explain(model, data, stage=n, sample=9, reference=9).importance(1, 0)["Q"] for n in (1, 2)
+    )
+    assert second["all", "x"] > 1 > first.max()

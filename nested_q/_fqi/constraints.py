@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from .._tables.availability import is_available
 from .._tables.columns import listed, plain
 from .._tables.labels import find
 from .._tables.schema import Schema
@@ -69,18 +70,16 @@ class Mask:
         rules = () if rules is None else rules
         if not isinstance(rules, list | tuple) or not all(isinstance(r, list | tuple) and r for r in rules):
             raise ValueError(f"forbid must list rules such as {_EXAMPLE}, not {rules!r}.")
-        self._n_actions, self._levels = len(schema.actions), schema.grouping.levels
+        self._schema, self._levels = schema, schema.grouping.levels
         self._rules = [
             (_code(action, schema.actions, "an action"), [_condition(c, schema) for c in conditions])
             for action, *conditions in rules
         ]
 
     def __call__(self, states: Array, groups: Codes) -> Flags:
-        """(state, action): True where no rule has all its conditions met."""
-        columns, allowed = (
-            [*states.T, *self._levels[groups].T],
-            np.ones((len(states), self._n_actions), dtype=bool),
-        )
+        """(state, action): True where the action is available, and no rule has all its conditions met."""
+        columns = [*states.T, *self._levels[groups].T]
+        allowed = is_available(self._schema.columns, self._schema.actions, states)
         for action, conditions in self._rules:
             met = [condition.holds(columns[condition.position]) for condition in conditions]
             allowed[:, action] &= ~np.all(met, axis=0)
@@ -92,5 +91,5 @@ def require_an_action(allowed: Flags, index: pd.Index, where: str = "row") -> No
     if len(stuck):
         raise DataError(
             f"No action is left at {where} {plain(index[stuck[0]])!r} ({len(stuck)} in all): each is "
-            "forbidden or has no data behind it. Allow at least one."
+            "forbidden, is not available or has no data behind it. Allow at least one."
         )

@@ -85,7 +85,7 @@ def build_problem(
     order, precision = rows.order(phase), setup.precision
     rows = rows[order]
     # How many steps a change takes to fade under the logged policy, whose episodes may end early.
-    logged_horizon = 1 / max(1 - setup.gamma * float(rows.continues.mean()), 1 / setup.horizon)
+    logged_horizon = 1 / max(1 - float(rows.discounts(setup.gamma).mean()), 1 / setup.horizon)
     design = replace(rows.design(phase, offset, setup.q_range), precision=precision, horizon=logged_horizon)
     kept, of_row = _distinct_next_states(rows)
     fitted_as, groups, states = rows.fitted_as(phase)[kept], rows.groups[kept], rows.next_states[kept]
@@ -103,7 +103,7 @@ def build_problem(
     return Problem(
         design=design,
         rewards=tensor(rows.rewards.T),
-        discounts=tensor(setup.gamma * rows.continues.T),
+        discounts=tensor(rows.discounts(setup.gamma).T),
         next_states=next_states,
         offset=None if phase.shared else taken(offset(rows.states, rows.groups, precision), design.actions),
         start=start(states, groups, precision) if start else next_states.offset,

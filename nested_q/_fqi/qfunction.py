@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,21 @@ class QFunction:
     support: Support | None = None
     least_propensity: float | None = None
     """Below which an action is not allowed; None where the support only informs."""
+    stages: list[QFunction] = field(default_factory=list)
+    """With a horizon, what each stage adds to `phases`. A state's last column then holds its stage."""
+    constants: Array | None = None
+    """(stage, column) the value of each column that has only one in that stage, and else NaN."""
+
+    def _by_stage(self, states: Array) -> Iterator[tuple[QFunction, Codes]]:
+        for number, stage in enumerate(self.stages, 1):
+            if len(rows := np.flatnonzero(states[:, -1].round().clip(1, len(self.stages)) == number)):
+                yield stage, rows
+
+    @property
+    def parts(self) -> dict[str, QFunction]:
+        """Those that have phases, by their stage; this one has no name."""
+        named = {"": self} | {f"stage {number}": stage for number, stage in enumerate(self.stages, 1)}
+        return {name: part for name, part in named.items() if part.phases}
 
     def tensor(self, values: NDArray[np.generic]) -> Tensor:
         return torch.as_tensor(np.ascontiguousarray(values), device=self.device)
@@ -63,7 +78,9 @@ class QFunction:
             "Ask for fewer states at a time, or lower draws.",
         )
         q = torch.zeros(shape, dtype=dtype, device=self.device).transpose(1, 2)
-        for group in np.unique(groups).tolist():
+        for stage, own in self._by_stage(states):
+            q[:, self.tensor(own)] = stage(states[own], groups[own], dtype)
+        for group in np.unique(groups).tolist() if self.phases else ():
             members = np.flatnonzero(groups == group)
             for chunk in chunks(len(members)):
                 inputs, rows = (
@@ -113,8 +130,11 @@ class QFunction:
         return self.learned_support(self.scaled(states, groups), groups, self.least_propensity)
 
     def permitted(self, states: Array, groups: Codes) -> Flags:
-        """(state, action): whether the action was ever logged, and is not forbidden."""
-        return self.supported[groups] & self.mask(states, groups)
+        """(state, action): whether the action was ever logged in that stage, and is not ruled out."""
+        permitted = self.supported[groups] & self.mask(states, groups)
+        for stage, rows in self._by_stage(states):
+            permitted[rows] &= stage.supported[groups[rows]]
+        return permitted
 
     def allowed(self, states: Array, groups: Codes, among: Flags | bool = True) -> Flags:
         """(state, action): the permitted actions that keep to the support, where that is asked for."""
@@ -126,9 +146,13 @@ class QFunction:
     def parameters(self, actions: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
         """Of all phases, by ArviZ group, under the given labels."""
         merged: dict[str, dict[str, Parameter]] = {}
-        for phase, approximator in self.phases:
+        every = [(stage, *one) for stage, part in self.parts.items() for one in part.phases]
+        for stage, phase, approximator in every:
             labels = phase.component_labels(self.grouping)
-            prefix = f"{phase.name.replace(' ', '_')}_" if len(self.phases) > 1 else ""
+            prefix = "".join(
+                f"{name} " for name in (stage, phase.name * (len(every) > len(self.parts))) if name
+            )
+            prefix = prefix.replace(" ", "_")
             for group, parameters in approximator.parameters(self.scaler.names, actions, labels).items():
                 for name, (draws, axes) in parameters.items():
                     own_axes = {prefix + axis: values for axis, values in axes.items()}

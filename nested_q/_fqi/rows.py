@@ -49,29 +49,42 @@ class Rows:
     noise: NDArray[np.float32]
     """(draw, cluster)"""
     action_columns: tuple[ActionColumn, ...] = ()
+    weights: Array | None = None
+    elapsed: Array | None = None
+    """Both as `Transitions` has them. Only logged rows have any."""
 
     @classmethod
-    def logged(cls, data: Transitions, perturbation: Perturbation) -> Rows:
+    def logged(cls, data: Transitions, perturbation: Perturbation, rewards: Array | None = None) -> Rows:
         return cls(
             states=data.states,
             actions=data.actions,
             groups=data.groups,
             next_states=filled_next_states(data),
-            rewards=data.rewards[:, None],
+            rewards=data.rewards[:, None] if rewards is None else rewards,
             continues=np.where(data.terminals[:, None], 0.0, 1.0),
             clusters=perturbation.clusters,
             noise=perturbation.noise,
             index=data.index,
             action_columns=action_columns(data.schema),
+            weights=data.weights,
+            elapsed=data.elapsed,
         )[data.usable]
 
     def __len__(self) -> int:
         return len(self.states)
 
     def __getitem__(self, rows: NDArray[np.generic]) -> Rows:
-        return replace(
-            self, **{f.name: getattr(self, f.name)[rows] for f in fields(self) if f.name not in _NOT_BY_ROW}
-        )
+        return replace(self, **{name: getattr(self, name)[rows] for name in self._by_row})
+
+    @property
+    def _by_row(self) -> list[str]:
+        return [
+            f.name for f in fields(self) if f.name not in _NOT_BY_ROW and getattr(self, f.name) is not None
+        ]
+
+    def discounts(self, gamma: float) -> Array:
+        """Of the next states' values, shaped like `continues`."""
+        return self.continues * (gamma if self.elapsed is None else gamma ** self.elapsed[:, None])
 
     def __add__(self, other: Rows) -> Rows:
         """The rows of both, which share no cluster."""
@@ -82,11 +95,7 @@ class Rows:
             width = max(part.shape[1:] for part in parts)
             return np.concatenate([np.broadcast_to(part, (len(part), *width)) for part in parts])
 
-        arrays = {
-            field.name: stacked(field.name)
-            for field in fields(self)
-            if field.name not in ("index", *_NOT_BY_ROW)
-        }
+        arrays = {name: stacked(name) for name in self._by_row if name != "index"}
         arrays["noise"] = np.c_[self.noise, other.noise]
         return replace(self, **arrays, index=self.index.append(other.index))  # type: ignore[arg-type]
 
@@ -111,7 +120,7 @@ class Rows:
             inputs=inputs,
             actions=q.tensor(self.actions),
             counts=counts,
-            weights=q.tensor(np.ones(len(self))),
+            weights=q.tensor(np.ones(len(self)) if self.weights is None else self.weights),
             clusters=self.clusters,
             noise=q.tensor(self.noise),
             twicing=2 * draw_quantiles(q.n_draws, inputs),

@@ -10,7 +10,7 @@ import torch
 
 from .._tables.schema import Scaler
 from .._tables.units import Units
-from .._utils.arrays import Flags
+from .._utils.arrays import Array, Flags
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 from . import resources
@@ -33,19 +33,21 @@ class Setup:
     """How many steps a change takes to fade: 1 / (1 − γ), or an episode's length for γ = 1."""
     q_range: tuple[float, float] | None
     precision: torch.dtype
+    rewards: Array | None = None
+    """(row, draw), in place of the data's."""
 
     def logged_rows(self) -> Rows:
         """A copy, which is not kept: at a million rows it is a gigabyte."""
-        return Rows.logged(self.data, self.perturbation)
+        return Rows.logged(self.data, self.perturbation, self.rewards)
 
 
 def effective_horizon(data: Transitions, gamma: float) -> float:
     if gamma < 1:
-        return 1 / (1 - gamma)
+        return 1 / (1 - (gamma if data.elapsed is None else float(np.mean(gamma**data.elapsed))))
     return float(max(np.bincount(data.episodes).max(), data.usable.sum() / data.terminals.sum()))
 
 
-def _supported_actions(data: Transitions, phases: Sequence[Phase]) -> Flags:
+def supported_actions(data: Transitions, phases: Sequence[Phase]) -> Flags:
     seen = data.action_counts().to_numpy() > 0
     supported = np.zeros_like(seen)
     for phase in phases:
@@ -80,7 +82,7 @@ def encode(
         units=units,
         scaler=Scaler.learn(data.schema.columns, units.to_background(data.states, data.groups)),
         phases=[],
-        supported=_supported_actions(data, plan),
+        supported=supported_actions(data, plan),
         mask=Mask(forbid, data.schema),
         n_draws=draws,
         device=device,

@@ -108,4 +108,5 @@ def serving(q: QFunction, schema: Schema, settings: Mapping[str, Any]) -> QFunct
         ],
         supported=np.r_[q.supported, np.tile(q.supported.any(0), (len(added), 1))],
         mask=Mask(settings["forbid"], schema),
+        stages=[serving(stage, schema, settings) for stage in q.stages],
     )

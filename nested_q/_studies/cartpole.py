@@ -81,12 +81,15 @@ def logged(force: float, background: int, foreground: int, seed: int) -> Transit
     """Episodes of random actions, from all along the track."""
     episodes = dict(zip(GROUPS, (background, foreground), strict=True))
     log = collect(simulators(force, start_position=_LOGGED_START), episodes, seed=seed)
+    roles: dict[str, Any] = {
+        name: name for name in ("episode", "time", "action", "reward", "terminal", "group")
+    }
     return Transitions.from_frame(
         log.rename(columns={f"x{i}": name for i, name in enumerate(STATE)}),
         state=STATE,
         next_state=[f"next_x{i}" for i in range(len(STATE))],
         background=GROUPS[0],
-        **{name: name for name in ("episode", "time", "action", "reward", "terminal", "group")},
+        **roles,
     )
 
 

@@ -83,13 +83,16 @@ TASKS = {
 def transitions(log: pd.DataFrame, categorical: bool = False) -> Transitions:
     """From a table of `collect`, whose first group is the background."""
     state = [name for name in log.columns if name.startswith("x")]
+    roles: dict[str, Any] = {
+        name: name for name in ("episode", "time", "action", "reward", "terminal", "group")
+    }
     return Transitions.from_frame(
         log,
         state=state,
         next_state=[f"next_{name}" for name in state],
         background=log["group"].iloc[0],
         categorical=state if categorical else (),
-        **{name: name for name in ("episode", "time", "action", "reward", "terminal", "group")},
+        **roles,
     )
 
 

@@ -11,8 +11,8 @@ import pandas as pd
 
 from .._utils.arrays import Array, Codes
 from ..errors import DataError
-from .columns import complete, listed, plain
-from .labels import codes, labels, sort_key
+from .columns import complete, listed, plain, refuse
+from .labels import codes, find, label_array, labels, sort_key
 
 MAX_ACTIONS = 50
 
@@ -37,6 +37,17 @@ class ActionColumn:
         elif self.order and set(levels) <= set(self.order):
             positions = np.array([self.order.index(level) for level in levels], dtype=float)
         return np.array([levels.index(label) for label in of_actions], dtype=np.int64), positions
+
+
+def with_declared(logged: Sequence[Any], coded: pd.Series, declared: Any) -> tuple[tuple[Any, ...], Codes]:
+    """The declared labels, sorted, and each row's code among them. `coded` has those among `logged`."""
+    known = sorted({plain(tuple(one) if isinstance(one, list) else one) for one in declared}, key=sort_key)
+    if isinstance(declared, str) or not 0 < len(known) == len(declared) <= MAX_ACTIONS:
+        raise DataError(f"actions must list up to {MAX_ACTIONS} labels, each once; not {declared!r}.")
+    found = np.array([find(label, known) for label in logged], dtype=float)[coded]
+    taken = pd.Series(label_array(logged)[coded], coded.index, name=coded.name)
+    refuse(taken, np.isnan(found), "{} is not among the declared actions", f"Use one of {listed(known)}.")
+    return tuple(known), found.astype(np.int64)
 
 
 def learn_actions(columns: Sequence[pd.Series]) -> tuple[tuple[Any, ...], Codes]:

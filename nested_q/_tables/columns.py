@@ -27,6 +27,10 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
+def as_list(given: Any) -> list[Any]:
+    return list(given) if types.is_list_like(given) else [given]
+
+
 def listed(labels: Iterable[Any], most: int = 12) -> str:
     shown = [repr(plain(label)) for label in labels]
     return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")

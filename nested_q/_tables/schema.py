@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._utils.arrays import Array, Codes
+from ..approximators._coding import STAGE
 from ..errors import DataError
 from .actions import ActionColumn
-from .columns import LARGEST, listed, pick
+from .columns import LARGEST, listed
+from .derived import read_states
 from .frames import as_pandas, positions
 from .groups import Grouping
 from .labels import are_combinations, label_array
+from .protocol import Course, Protocol
 from .state import StateColumn
 
 
@@ -25,6 +28,7 @@ class Schema:
     actions: tuple[Any, ...]
     grouping: Grouping
     action_columns: tuple[ActionColumn, ...] = (ActionColumn(None),)
+    protocol: Protocol = field(default=Protocol(), compare=False)
 
     @property
     def groups(self) -> tuple[Any, ...]:
@@ -43,6 +47,26 @@ class Schema:
         return [column.name for column in self.columns]
 
     @property
+    def has_stages(self) -> bool:
+        """Whether the last column is the stage, which a fit or an evaluation with a horizon adds."""
+        return self.columns[-1].name == STAGE
+
+    @property
+    def own_columns(self) -> list[StateColumn]:
+        """Those that the user named as the state."""
+        return [column for column in self.columns if column.derivation is None and column.name != STAGE]
+
+    @property
+    def sources(self) -> list[Hashable]:
+        """The table's columns that the state is read or derived from."""
+        derived = (column.derivation[1] for column in self.columns if column.derivation)
+        return [
+            name
+            for name in dict.fromkeys([*(c.name for c in self.own_columns), *derived])
+            if name is not None
+        ]
+
+    @property
     def levels(self) -> list[tuple[Hashable, tuple[Any, ...] | None]]:
         """The name and the levels, if any, of each state column and then of each group column."""
         of_groups = [(c.name, c.levels) for c in self.grouping.columns if c.name is not None]
@@ -51,7 +75,11 @@ class Schema:
     @property
     def text_columns(self) -> list[Hashable]:
         """Columns whose labels are text, even where a new file holds only ones that look like numbers."""
-        return [name for name, known in self.levels if known and all(isinstance(one, str) for one in known)]
+        recalled = [
+            (c.derivation[1], c.levels) for c in self.columns if c.derivation and c.derivation[0] == "lag"
+        ]
+        every = [*self.levels, *recalled]
+        return [name for name, known in every if known and all(isinstance(one, str) for one in known)]
 
     def is_parsed(self, states: Any) -> bool:
         """Whether `parse` would change and refuse nothing, so that a simulator's states can skip pandas."""
@@ -93,7 +121,22 @@ class Schema:
 
     def parse(self, frame: pd.DataFrame, groups: Codes | None = None) -> Array:
         """(row, column) numbers and category codes. Without `groups`, imputation pools them."""
-        return np.column_stack([column.parse(pick(frame, column.name), groups) for column in self.columns])
+        courses: list[Course] = []
+
+        def course(why: str) -> Course:
+            if not courses:
+                courses.append(self._course(frame, why))
+            return courses[0]
+
+        return read_states(self.columns, frame, groups, self.protocol.carries, course)
+
+    def _course(self, frame: pd.DataFrame, why: str) -> Course:
+        if self.has_stages and (frame[STAGE] == 1).all():
+            return Course(np.arange(len(frame)), np.zeros(len(frame), np.int64))
+        course = Course.read(frame, self.protocol, why)
+        if self.has_stages and (course.unsorted(course.steps) + 1 != frame[STAGE]).any():
+            raise DataError(f"{why} Give a row for each of a patient's earlier stages too.")
+        return course
 
     def decode(self, states: Array, index: pd.Index | None = None) -> pd.DataFrame:
         """The inverse of `parse`."""

@@ -23,7 +23,7 @@ _FEW = 8
 _MANY = 50
 """More categories than this are rarely meant. Set by hand."""
 _NUMBER_WITH_UNIT = r"^[<>≤≥=~ ]*[$€£]?[-+−]?\d[\d.,]*\s*(\D*)$"
-_MISSING_STATE = "Fill it in, or build the transitions with impute='median' (--impute median)."
+_MISSING_STATE = "Fill it in, or build the transitions with impute='median' or 'carry' (--impute)."
 _IF_CODES = "If they are codes, list the column under `categorical`."
 
 
@@ -95,6 +95,8 @@ class StateColumn:
     missing: tuple[Any, ...] = ()
     """Values that mean missing."""
     scaled_within_groups: bool = False
+    derivation: tuple[str, Hashable, Any] | None = None
+    """Where it is made from the table's own columns: how, from which, and with what argument."""
 
     def typed(self, column: pd.Series, also: pd.Series | None, categorical: bool) -> StateColumn:
         """With its levels. `also` is the explicit next state, which may hold some that no state does."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import warnings
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._utils.arrays import Array, Codes, Flags
-from ..errors import DataWarning
+from ..errors import DataError, DataWarning
 from .columns import complete, numbers, plain, refuse
 
 _THREE_NUMBERS = r"^(\d{1,2})[/.-](\d{1,2})[/.-](\d{4}|\d{2})((?:[\sT].*)?)$"
@@ -17,6 +19,8 @@ _SAS_DATE = r"^(\d{1,2}[A-Za-z]{3}\d{2,4}):"
 _CLOCK = r"(?i)^(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?\s*([ap]m)?$"
 _ORDERS = {"day": (2, 1, 0), "month": (2, 0, 1), "year": (0, 1, 2)}
 """By what comes first: the places of the year, the month and the day."""
+_UNEVEN = 1.5
+"""The ratio of two gaps, beyond which they are not alike. Set by hand."""
 _STATE_FORMAT = "Give date_format (--date-format), such as %d/%m/%Y or %y-%m-%d."
 
 
@@ -28,7 +32,7 @@ def times(column: pd.Series, episodes: Codes, date_format: str | None = None) ->
     if date_format is None:
         if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
             return column.cat.codes.to_numpy(dtype=float)
-        if pd.to_numeric(column.iloc[:1].astype(object), errors="coerce").notna().all():
+        if _holds_numbers(column):
             return numbers(column)
     text = column.astype(str).str.strip()
     if date_format is not None:
@@ -97,24 +101,49 @@ def _days(year: pd.Series, month: pd.Series, day: pd.Series) -> pd.Series:
     return long.fillna(short)
 
 
-def check_steps(
-    column: pd.Series,
-    when: Array,
-    continues: Flags,
-    episode: str,
-    links_rows: bool,
-) -> None:
-    step, within = np.diff(when, prepend=np.nan), np.roll(continues, 1)
+def check_distinct(column: pd.Series, when: Array, is_later: Flags, episode: str) -> None:
     remedy = f"Keep one row for each {episode} and {column.name!r}."
-    refuse(column, within & (step == 0), "time {} is repeated within its episode", remedy)
-    if links_rows and within.any():
-        usual = np.median(step[within])
-        gaps = np.flatnonzero(within & (step > 1.5 * usual))
-        if len(gaps) and np.isclose(step[within], usual).mean() > 0.5:
-            warnings.warn(
-                f"Column {column.name!r} skips ahead at row {plain(column.index[gaps[0]])!r} "
-                f"({len(gaps)} in all). Each gap counts as one step; if rows are missing there, "
-                "start a new episode after it.",
-                DataWarning,
-                stacklevel=4,
-            )
+    is_repeated = is_later & (np.diff(when, prepend=np.nan) == 0)
+    refuse(column, is_repeated, "time {} is repeated within its episode", remedy)
+
+
+def warn_of_uneven_gaps(column: pd.Series, when: Array, is_later: Flags, links_rows: bool) -> None:
+    if not is_later.any():
+        return
+    step = np.diff(when, prepend=np.nan)
+    usual = np.median(step[is_later])
+    gaps = np.flatnonzero(is_later & (step > _UNEVEN * usual))
+    remedy = "To discount by the time that passes, give time_unit (--time-unit); 'step' accepts this."
+    if np.isclose(step[is_later], usual).mean() > 0.5:
+        if not (links_rows and len(gaps)):
+            return
+        message = (
+            f"skips ahead at row {plain(column.index[gaps[0]])!r} ({len(gaps)} in all). Each gap counts as "
+            "one step; if rows are missing there, start a new episode after it."
+        )
+    else:
+        short, long = np.quantile(step[is_later], [0.1, 0.9])
+        if long <= _UNEVEN * short:
+            return
+        message = f"is uneven: a long gap is {long / short:.2g} times a short one. Each counts as one step."
+    warnings.warn(f"Column {column.name!r} {message} {remedy}", DataWarning, stacklevel=4)
+
+
+def _holds_numbers(column: pd.Series) -> bool:
+    first = column.iloc[:1].astype(object)
+    return column.dtype.kind not in "Mm" and bool(pd.to_numeric(first, errors="coerce").notna().all())
+
+
+def in_units(column: pd.Series, when: Array, unit: Any, date_format: str | None) -> Array:
+    """`when` is what `times` made of the column."""
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered and date_format is None:
+        raise DataError(f"time_unit needs numbers or dates, and column {column.name!r} holds categories.")
+    size = pd.to_numeric(unit, errors="coerce") if isinstance(unit, str | Real) else np.nan
+    if date_format is None and _holds_numbers(column):
+        wanted = f"a positive number, in the units of column {column.name!r}"
+    else:
+        wanted = f"a duration such as '7 days' or '6h', since column {column.name!r} holds dates or times"
+        size = np.nan if pd.notna(size) else pd.to_timedelta(unit, errors="coerce").total_seconds()
+    if not 0 < size < np.inf:
+        raise DataError(f"time_unit must be 'step', or {wanted}; not {unit!r}.")
+    return when / size

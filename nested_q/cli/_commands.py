@@ -21,6 +21,7 @@ from ._options import (
     model_options,
     names,
     rule_options,
+    stage_options,
     table_format,
     table_options,
     table_output,
@@ -55,6 +56,7 @@ def main() -> None:
 @main.command()
 @table_options
 @model_options
+@stage_options("--horizon", "--stages")
 @click.option(
     "--approximator",
     type=click.Choice([*APPROXIMATORS, "factored", "auto"]),
@@ -115,6 +117,7 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
 @main.command()
 @table_options
 @model_options
+@stage_options("--stages")
 @click.option(
     "--approximator",
     multiple=True,
@@ -124,7 +127,9 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
     help="The function classes to compare.",
 )
 @click.option("--folds", type=click.IntRange(2), default=5, help="Of the cross-validation.")
-@click.option("--policy-value/--no-policy-value", default=True, help="Also value each policy, by FQE.")
+@click.option(
+    "--policy-value/--no-policy-value", default=True, help="Also value each policy, as a verdict does."
+)
 @click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
 @jobs_options
 @table_output(required=False)
@@ -170,6 +175,7 @@ def compare(
 @click.argument("model_file", metavar="MODEL", type=EXISTING_FILE)
 @rule_options
 @file_options
+@click.option("--stage", type=click.IntRange(1), help="Of all rows; by default read from the time column.")
 @click.option("--seed", type=click.IntRange(0), help="Of --rule thompson; by default the model's.")
 @click.option("--device", default="cpu", help="auto, cpu or cuda.")
 @table_output()
@@ -180,6 +186,7 @@ def predict(
     usual: str | None,
     level: float,
     new_groups: bool,
+    stage: int | None,
     seed: int | None,
     device: str,
     out: Path,
@@ -197,7 +204,18 @@ def predict(
 
     model = nq.load(model_file, device)
     fit = fitted(model)
-    columns, text = [*fit.schema.names, *fit.schema.grouping.names], fit.schema.text_columns
+    columns, text, protocol = (
+        [*fit.schema.sources, *fit.schema.grouping.names],
+        fit.schema.text_columns,
+        fit.schema.protocol,
+    )
+    if is_designed := len(fit.schema.own_columns) < len(fit.schema.columns) or protocol.carries:
+        text += [
+            name
+            for name in (*protocol.episode, *[protocol.time] * bool(protocol.date_format))
+            if name not in columns
+        ]
+        columns += [*protocol.episode, protocol.time, *fit.schema.names[len(fit.schema.own_columns) :]]
     frame = read_table(table, columns, take_format(options), text=text, measured=set(columns) - set(text))
     absent = [name for name in fit.schema.grouping.names if name not in frame.columns]
     if absent and len(model.groups_) > 1:
@@ -205,7 +223,7 @@ def predict(
 
     kept, rng = label_in(model.actions_, usual), np.random.default_rng(model.seed if seed is None else seed)
 
-    serving, states = fit.locate(frame, None, new_groups)
+    serving, states = fit.locate(frame, None, new_groups, stage)
 
     def lines(rows: slice, q: nq.Posterior) -> pd.DataFrame:
         chosen = q.recommend(rule, level=level, usual=kept, seed=rng)
@@ -214,6 +232,8 @@ def predict(
             for position, column in enumerate(fit.schema.action_columns):
                 table[f"action_{column.name}"] = table["action"].str[position]
             table["action"] = table["action"].map(as_text)
+        if is_designed:
+            table["allowed"] = q.allowed.ravel()
         if fit.q.support is not None:
             care = serving.q.usual_care(states.values[rows], states.groups[rows])
             table = table.assign(propensity=care.propensities.ravel(), supported=care.supported.ravel())
@@ -223,7 +243,7 @@ def predict(
         return table
 
     write_table(out, (lines(*chunk) for chunk in serving.posterior_chunks(states)))
-    kind = model.posterior(frame[:1], new_groups=new_groups).interval(level).description
+    kind = next(serving.posterior_chunks(states))[1].interval(level).description
     click.echo(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
 
 

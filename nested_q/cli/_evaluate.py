@@ -46,11 +46,12 @@ def _background(schema: Schema, frame: pd.DataFrame, name: Hashable) -> Any:
 def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> dict[str, Any]:
     """The table's options, with the model's own state and groups where none are given."""
     from ..model._estimator import fitted
+    from . import _design
     from ._inputs import group_columns, missing_codes
 
     schema = fitted(model).schema
     state, groups = (
-        given["state"] or schema.names,
+        given["state"] or [column.name for column in schema.own_columns],
         group_columns(given["group"], frame) or schema.grouping.names,
     )
     as_fitted = {
@@ -58,7 +59,12 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
         "group": groups,
         "background": {name: _background(schema, frame, name) for name in groups} or None,
         "categorical": [c.name for c in schema.columns if c.levels is not None and c.name in state],
-        "impute": "median" if schema.columns[0].fill is not None else None,
+        "impute": "carry"
+        if schema.protocol.carries
+        else "median"
+        if schema.columns[0].fill is not None
+        else None,
+        **_design.as_fitted(schema.protocol),
         "scale_within_groups": [c.name for c in schema.columns if c.scaled_within_groups and c.name in state],
     }
     missing = missing_codes(given["missing"], frame, [*state, given["reward"]])
@@ -158,7 +164,7 @@ def evaluate(
     model = nq.load(model_file, settings["device"])
     schema = fitted(model).schema
     text = schema.text_columns + _text_actions(model.actions_, options["action"])
-    also = [*schema.names, *schema.grouping.names, propensity]
+    also = [*schema.sources, *schema.grouping.names, propensity]
     frame = read_decisions(table, options, also, text, measured=[name for name in also if name not in text])
     behavior = None if propensity is None else pick(frame, propensity)
     data = transitions(frame, **_as_fitted(model, frame, options))

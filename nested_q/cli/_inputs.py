@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 
 from .._factored.model import FactoredModel
-from .._tables.columns import listed, pick, plain
+from .._tables.columns import as_list, listed, pick, pick_each, plain
 from .._tables.labels import are_combinations, as_text, find
 from .._tables.reading import Format, read_table
 from .._utils.classes import approximator
@@ -23,7 +23,7 @@ from ..model import NFQI
 from ..model._settings import check_settings
 from ..model._settings_json import DISTRIBUTIONS, build_distribution
 from ..transitions import Transitions
-from ..transitions._long import as_list
+from . import _design
 
 _NEEDED = ("episode", "time", "state", "action", "reward")
 _FACTORED = ("factored", "auto")
@@ -84,6 +84,7 @@ def read_decisions(
     groups = [name for typed in as_list(options["group"] or ()) for name in (typed, *comma_separated(typed))]
     columns = [*(options[name] for name in _SINGLE_COLUMNS), *groups]
     columns += [*also, *keys, *comma_separated(options["action"]), *state, *following]
+    columns += _design.columns_of(options)
     labels = [*groups, *coded, *(b for a, b in zip(state, following, strict=False) if a in coded)]
     others = [*groups, *state]
     ids = [name for name in (options["episode"], *keys, options["subject"]) if name not in others]
@@ -142,6 +143,7 @@ def _backgrounds(typed: Sequence[str], frame: pd.DataFrame, groups: Sequence[Has
 def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     """A Parquet file's own roles stand in for the options that are not given."""
     roles = dict(frame.attrs.get("roles", {}))
+    given |= _design.design(given, frame)
     given["group"] = group_columns(given["group"], frame) or None
     if (
         "background" in roles
@@ -164,6 +166,9 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     for name in ("episode", "action"):
         if isinstance(options[name], str) and options[name] not in frame.columns:
             options[name] = comma_separated(options[name])
+    options["actions"] = _design.declared(
+        options.get("actions") or (), pick_each(frame, options["action"], "action")
+    )
     if not isinstance(options["missing"], dict):
         options["missing"] = missing_codes(
             options["missing"] or (), frame, [*options["state"], options["reward"]]
@@ -213,6 +218,7 @@ def data_and_models(
     approximators: list[str], table: Path, **options: Any
 ) -> tuple[Transitions, dict[str, NFQI]]:
     models = {name: NFQI(one) for name, one in _approximators(approximators, options).items()}
+    options["horizon"] = options.pop("stages")
     settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
     for name, model in models.items():
         model.set_params(**settings)

@@ -72,7 +72,9 @@ table_options = with_options(
     _column("--subject", "The person behind several episodes."),
     _columns("--categorical", "State columns whose numbers are codes."),
     click.option(
-        "--impute", type=click.Choice(["median"]), help="Fill missing states instead of refusing them."
+        "--impute",
+        type=click.Choice(["median", "carry"]),
+        help="Fill missing states; carry takes the last value.",
     ),
     click.option(
         "--missing",
@@ -83,6 +85,33 @@ table_options = with_options(
     _columns("--scale-within-groups", "State columns whose scale differs by group."),
     click.option(
         "--date-format", metavar="FORMAT", help="Of --time, such as %d/%m/%Y, where it is in doubt."
+    ),
+    click.option(
+        "--lags",
+        multiple=True,
+        metavar="[COLUMN=]HISTORY",
+        help="History for the state: a number of steps, or mean, sum, min or max. May be repeated.",
+    ),
+    click.option(
+        "--time-unit", metavar="UNIT", help="Discount for each such time, as in 7 or '7 days'; or step."
+    ),
+    click.option(
+        "--weight",
+        multiple=True,
+        metavar="[KIND=]COLUMN",
+        help="Weights of the kind survey, frequency or censoring. May be repeated.",
+    ),
+    click.option(
+        "--minimize", is_flag=True, default=None, help="The outcome is a harm: the reward is its negative."
+    ),
+    click.option(
+        "--actions", multiple=True, metavar="LABEL", help="Each action that there is. May be repeated."
+    ),
+    click.option(
+        "--available",
+        multiple=True,
+        metavar="[ACTION=]COLUMN",
+        help="Lists the actions that a row could take, as in a|b; or flags one, and may then be repeated.",
     ),
     file_options,
 )
@@ -171,6 +200,16 @@ rule_options = with_options(
     click.option("--level", type=SHARE, default=0.9, help="Of the intervals, and of the rules lcb and keep."),
     click.option("--new-groups", is_flag=True, help="Draw an unseen level's terms from the fitted prior."),
 )
+
+
+def stage_options(*flags: str) -> Decorator:
+    """In `compare`, --horizon has another meaning."""
+    return with_options(
+        click.option(*flags, "stages", type=click.IntRange(1), help="Fit a Q for each of so many stages."),
+        click.option(
+            "--share-stages", is_flag=True, help="Shrink the stages towards one Q, by a learned amount."
+        ),
+    )
 
 
 def table_format(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:

@@ -16,6 +16,7 @@ from . import _options
 @click.command("different-rules")
 @_options.table_options
 @_options.model_options
+@_options.stage_options("--horizon", "--stages")
 @click.option(
     "--approximator", type=click.Choice(list(APPROXIMATORS)), default="gp", help="The function class."
 )

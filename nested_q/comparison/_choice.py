@@ -85,6 +85,9 @@ def choose_model(data: Transitions, **settings: Any) -> Choice:
 def _obstacle(model: NFQI, data: Transitions) -> str | None:
     obstacles = {
         "single decisions": model.gamma == 0 or data.terminals[data.usable].all(),
+        "stages": model.horizon is not None,
+        "survey or censoring weights": data.weights is not None,
+        "a discount by elapsed time": data.elapsed is not None,
         "several group columns": len(data.schema.grouping.columns) > 1,
         "so many groups and actions": len(data.group_labels) * len(data.action_labels) > _MOST_CELLS,
         f"scheme={model.scheme!r}": model.scheme not in FactoredModel.SCHEMES,

@@ -27,8 +27,10 @@ from ..model import NFQI
 from ..ope._crossing import Crossing
 from ..ope._fqe import Settings
 from ..ope._log import choose_horizon
+from ..ope._policies import for_stages
 from ..transitions import Transitions
 from ..transitions._checks import check_data
+from ..transitions._stages import staged
 from ..transitions._transitions import splitter, take
 from ._held_out import Outcome, Valuation, fit_and_predict
 from ._policy_value import ByFQE, ByRatios, lines_by_fqe, lines_by_ratios
@@ -96,7 +98,7 @@ def compare(
     A model that fails gets a warning and empty figures; the others keep theirs.
 
     Args:
-        models: By name. They must share `gamma` and `forbid`, or they would estimate different things.
+        models: By name. They must share `gamma`, `horizon` and `forbid`, or they would differ in their aim.
         folds: Episodes (subjects, if given) stay whole, and each group is spread over the folds.
         level: Of the intervals whose width and coverage are reported.
         seed: Of the folds. Each model keeps its own.
@@ -109,10 +111,13 @@ def compare(
     """
     _check_models(models)
     check_level(level)
-    check_data(data, gamma := next(iter(models.values())).gamma)
+    gamma, stages = (getattr(next(iter(models.values())), name) for name in ("gamma", "horizon"))
+    check_data(data, 0 if stages else gamma)
+    given, (data, horizon) = data, for_stages(data, list(models.values()), horizon)
     steps = None if policy_value is False else choose_horizon(data, horizon, extrapolate=horizon is not None)
-    whole = list(data.folds(folds, seed=seed))
-    parts = [(train, take(test, test.usable)) for train, test in whole]
+    whole = list(given.folds(folds, seed=seed))
+    seen = [(staged(train, stages), staged(test, stages)) for train, test in whole]
+    parts = [(train, take(test, test.usable)) for train, test in seen]
     if not all(len(test) for _, test in parts):
         raise DataError("One fold has no row that is terminal or has a next state. Use fewer folds.")
     scored = _scored_groups(data, parts)
@@ -160,7 +165,7 @@ def _check_models(models: Mapping[str, NFQI]) -> None:
     if not isinstance(models, Mapping) or not models or not all(isinstance(m, NFQI) for m in models.values()):
         raise ValueError("models must map names to estimators, such as {'gp': NFQI(GaussianProcess())}.")
     (first_name, first), *others = models.items()
-    for (name, model), setting in product(others, ("gamma", "forbid")):
+    for (name, model), setting in product(others, ("gamma", "horizon", "forbid")):
         if (getattr(model, setting) or None) != (getattr(first, setting) or None):
             raise ValueError(
                 f"Models {first_name!r} and {name!r} differ in {setting}, so they estimate different things. "

@@ -22,10 +22,13 @@ from ..errors import DataError
 from ..model._fitted import Fitted, States
 from ..posterior import Draws, Posterior
 from ..transitions import Transitions
+from ..transitions._episodes import discounts_of, weights_of
 from ._visits import Logged, visits
 
 _BAND_ROWS = 256
 """At random, since even steps could meet one stage of the episodes only. More add little to a band."""
+_STAGES_APART = 1e3
+"""Far more than any two places of one stage, so that no state is matched to another stage's."""
 _ROUNDING = 1e-10
 """A difference within this share of Q is rounding error, whose sign must decide nothing."""
 
@@ -126,13 +129,17 @@ class OneRule:
         choices = _Choices(*map(np.concatenate, zip(*parts, strict=True)))
         of_row, following = np.split(position.ravel(), [len(data)])
         reached, places = np.r_[of_row[data.starts], following], _places(choices.means)
+        if data.schema.has_stages:
+            places = np.c_[places, _STAGES_APART * distinct[:, -1]]
 
         subjects = np.unique(data.subjects, return_inverse=True)[1]
         weights = rng.exponential(size=(subjects.max() + 1, self.fit.q.n_draws))[subjects]
+        weights *= weights_of(data)[:, None]
         rows = data.usable
+        discounts = discounts_of(data, gamma)[continues]
         logged = Logged(places[of_row[rows]], data.actions[rows], continues[rows], weights[rows])
         start = weights[data.starts] / weights[data.starts].sum(0)
-        follow = partial(visits, start, places[reached], choices.action[reached], logged, gamma)
+        follow = partial(visits, start, places[reached], choices.action[reached], logged, discounts)
         horizon = effective_horizon(data, gamma)
         counts, has_ended = follow(steps := default_max_iter(horizon))
         if gamma == 1 and not has_ended:

@@ -13,9 +13,9 @@ from .._utils.arrays import Array
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..ope import _fqe
-from ..ope._crossing import Crossing
-from ..ope._drl import Fold, Terms
-from ..ope._log import Log, within
+from ..ope._crossing import Crossing, Fold
+from ..ope._drl import Terms
+from ..ope._log import Log, within, without_policy
 from ..ope._policies import query_log
 from ..posterior import Draws
 from ..transitions import Transitions
@@ -78,8 +78,8 @@ class ByFQE:
         values = []
         for group in range(len(train.group_labels)):
             first = np.flatnonzero(train.starts & (train.groups == group))
-            _, v = fit.predict(log(take(train, first[:: -(-len(first) // _MOST_STARTS)])))
-            values.append(v.mean(1))
+            starts = log(take(train, first[:: -(-len(first) // _MOST_STARTS)]))
+            values.append(np.average(fit.predict(starts)[1], 1, starts.weights))
         return np.column_stack(values), fit.cautions
 
 
@@ -98,6 +98,4 @@ def lines_by_fqe(
 
 
 def _logged_return(data: Transitions, horizon: int, gamma: float) -> float:
-    kept = within(data, horizon)
-    no_policy = np.empty((len(kept), 0))
-    return Log(kept, horizon, gamma, no_policy, no_policy).logged_value().value
+    return without_policy(within(data, horizon), horizon, gamma).logged_value().value

@@ -23,6 +23,8 @@ from ..model._fitted import Fitted
 from ..posterior import Draws
 from ..posterior._arviz import export
 from ..transitions import Transitions
+from ..transitions._checks import require_transitions
+from ..transitions._stages import staged
 from ..transitions._transitions import take
 from ._one_rule import Loss, OneRule
 
@@ -80,7 +82,8 @@ def check_question(settings: Mapping[str, Any], level: float, margin: float) -> 
 
 
 def _in_model_codes(fit: Fitted, data: Transitions) -> tuple[Fitted, Transitions]:
-    serving, now = fit.locate_logged(data)
+    require_transitions(data)
+    serving, now = fit.locate_logged(data := staged(data, fit.settings["horizon"]))
     continues = (data.usable & ~data.terminals)[:, None]
     _, then = fit.locate_logged(replace(data, states=np.where(continues, data.next_states, data.states)))
     actions = [find(label, fit.schema.actions) for label in data.action_labels]
@@ -183,7 +186,8 @@ def different_rules(
     table = pd.DataFrame(lines, loss.index)
     has_background = all(column.has_background for column in grouping.columns)
     reference = f"group {grouping.background!r}" if has_background else "a typical level"
-    table.attrs = estimand(f"the optimal policy less that of the fitted policy of {reference},", gamma)
+    whose = f"the optimal policy less that of the fitted policy of {reference},"
+    table.attrs = estimand(whose, gamma, fit.settings["horizon"] or math.inf)
     table.attrs |= {"interval": loss.interval(level).description, "margin": margin}
 
     notes = [f"The verdict and prob_loss are about a loss of more than {margin:g}."]

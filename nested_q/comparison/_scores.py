@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .._utils.arrays import Array, Codes
 from ..transitions import Transitions
+from ..transitions._episodes import discounts_of, weights_of
 from ._common_targets import at_own_level, common_targets
 from ._held_out import Outcome, Predictions
 
@@ -55,10 +56,11 @@ def score(
         )
 
     held = Predictions(*(predicted(field.name) for field in fields(Predictions)))
-    discounts = np.where(logged("terminals"), 0.0, gamma)
+    discounts = np.concatenate([discounts_of(test, gamma) * ~test.terminals for _, test in folds])[own]
+    weights = np.concatenate([weights_of(test) for _, test in folds])[own]
     targets = common_targets(logged("rewards"), discounts, held.q, held.next_q, held.next_allowed.max(0))
     fold = np.repeat(np.arange(len(folds)), [len(test) for _, test in folds])[own]
-    errors = at_own_level(targets - held.q, held.residual, discounts, fold) ** 2
+    errors = at_own_level(targets - held.q, held.residual, discounts, fold) ** 2 * weights / weights.mean()
     excess = errors - errors[errors.mean(1).argmin()]
     agreement = (held.recommended[:, None] == held.recommended).mean(2)
     commonest = [

@@ -60,26 +60,30 @@ def _matches(places: Array, actions: Codes, logged: Logged) -> tuple[csr_array, 
 
 
 def visits(
-    start: Array, places: Array, actions: Codes, logged: Logged, gamma: float, most_steps: int
+    start: Array, places: Array, actions: Codes, logged: Logged, discounts: Array | float, most_steps: int
 ) -> Visits:
     """Each state goes on as the nearest rows did that took its action; as any did, if none took it.
 
     Args:
         start: (state, draw) probabilities of the first states.
         places, actions: Of the first states, and then of the next states of the rows that continue.
+        discounts: Of those rows.
 
     References:
         Ormoneit and Sen (2002), Kernel-based reinforcement learning, Machine Learning 49.
     """
     counts = np.zeros((len(places), start.shape[1]))
     counts[: len(start)] = start
-    if not (gamma and logged.continues.any()):
+    if not (np.any(discounts) and logged.continues.any()):
         return Visits(counts, True)
     near, members = _matches(places, actions, logged)
     totals, running = near @ (members @ logged.weights), counts.copy()
     for _ in range(most_steps - 1):
         by_row = logged.weights * (members.T @ (near.T @ (running / totals)))
-        running[: len(start)], running[len(start) :] = 0, gamma * by_row[logged.continues]
+        running[: len(start)], running[len(start) :] = (
+            0,
+            np.reshape(discounts, (-1, 1)) * by_row[logged.continues],
+        )
         counts += running
         if running.sum(0).mean() < _NEGLIGIBLE:
             return Visits(counts, True)

@@ -21,6 +21,7 @@ from .._utils.files import check_writable, replacing
 from ..errors import FitWarning, ModelFileError
 from ..transitions import Transitions
 from ._fitting import Fitting
+from ._induction import Induction
 from ._settings_json import fingerprint
 
 _MAGIC = b"nested-q checkpoint\n"
@@ -48,7 +49,7 @@ class Checkpoint:
     def _sign(self, stream: BinaryIO) -> bytes:
         return hashlib.file_digest(stream, lambda: hmac.new(self._key, digestmod="sha256")).digest()  # type: ignore[call-overload]
 
-    def read(self) -> Fitting | None:
+    def read(self) -> Fitting | Induction | None:
         if not self._path.exists():
             return None
         with self._path.open("rb") as stream:
@@ -78,7 +79,7 @@ class Checkpoint:
         )
         self._device = begun
 
-    def write_if_due(self, fitting: Fitting) -> None:
+    def write_if_due(self, fitting: Fitting | Induction) -> None:
         if (start := time.monotonic()) < self._due:
             return
         with replacing(self._path) as stream:

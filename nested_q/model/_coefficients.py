@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import pandas as pd
 
+from .._fqi.qfunction import QFunction
+from .._tables.labels import label_array
 from ..approximators.base import Parameter
 from ..posterior import Draws
 from ._fitted import Fitted
@@ -43,10 +45,10 @@ def _lines(parameters: Mapping[str, Parameter], method: str, level: float) -> pd
     return table
 
 
-def coefficient_table(fit: Fitted, level: float) -> pd.DataFrame:
+def _of_phases(q: QFunction, fit: Fitted, level: float) -> pd.DataFrame:
     tables = {}
-    for phase, approximator in fit.q.phases:
-        labels = fit.q.scaler.names, fit.schema.actions, phase.component_labels(fit.q.grouping)
+    for phase, approximator in q.phases:
+        labels = q.scaler.names, fit.schema.actions, phase.component_labels(q.grouping)
         parameters = approximator.parameters(*labels).get("posterior", {})
         if "coefficient" not in parameters:
             raise ValueError(
@@ -57,3 +59,14 @@ def coefficient_table(fit: Fitted, level: float) -> pd.DataFrame:
         tables[phase.name] = _lines(parameters, fit.method, level)
     table = pd.concat(tables, names=["phase"]).reset_index("phase", drop=len(tables) == 1)
     return table.reset_index(drop=True)
+
+
+def coefficient_table(fit: Fitted, level: float) -> pd.DataFrame:
+    """With a horizon, a stage has lines only for the actions that it offers."""
+    if not fit.q.stages:
+        return _of_phases(fit.q, fit, level)
+    tables: dict[int | str, pd.DataFrame] = {"all": _of_phases(fit.q, fit, level)} if fit.q.phases else {}
+    for number, q in enumerate(fit.q.stages, 1):
+        table, absent = _of_phases(q, fit, level), label_array(fit.schema.actions)[~q.supported.any(0)]
+        tables[number] = table[~table["action"].isin(absent.tolist())]
+    return pd.concat(tables, names=["stage"]).reset_index("stage").reset_index(drop=True)

@@ -11,14 +11,16 @@ import pandas as pd
 
 from .._fqi import bellman
 from .._fqi.perturbation import few_subjects
+from .._fqi.stages import rows_of
 from .._tables.columns import listed
 from .._tables.groups import Grouping
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import FitWarning, NearTieWarning, SupportWarning
 from ..posterior import Posterior
 from ..transitions import Transitions
-from ..transitions._episodes import sampled_rows
+from ..transitions._episodes import discounts_of, sampled_rows
 from ..transitions._leakage import leak
+from ..transitions._transitions import take
 from ._fitted import Fitted
 
 _RANGE_SLACK = 0.1
@@ -33,16 +35,19 @@ def warn(message: str, kind: type[FitWarning] = FitWarning) -> None:
     warnings.warn(message, kind, stacklevel=5)
 
 
-def diagnose(fit: Fitted, data: Transitions) -> None:
+def diagnose(fit: Fitted, data: Transitions, given: Transitions) -> None:
+    """`data` is what the fit made of `given`."""
     settings, rows = fit.settings, sampled_rows(data)
     warn_of_unseen_actions(data, fit.q.grouping, fit.q.supported)
+    if fit.q.stages:
+        warn_of_stages(fit, data, given)
     warn_of_leak(fit, data)
     warn_if_unconverged(fit.history, settings["tol"])
     warn_of_cut_rollouts(fit.history)
     if settings["perturbation"] == "episode":
         warn_of_few_subjects(data, fit.q.grouping)
     logged = fit.posterior(data.states[rows], data.groups[rows], data.index[rows])
-    warn_if_out_of_range(logged, data, settings["gamma"])
+    warn_if_out_of_range(logged, data, discounts_of(data, settings["gamma"]).max())
     warn_of_near_ties(logged, data.groups[rows], data, settings["gamma"])
     if settings["support"] is None:
         supported = fit.marks(data.states[rows], data.groups[rows], logged.recommend())["supported"]
@@ -65,12 +70,39 @@ def warn_of_unseen_actions(data: Transitions, grouping: Grouping, supported: Fla
                 f"Action {listed(actions[borrowed])} is never seen in group "
                 f"{grouping.describe(column, level)!r}. Its Q there is borrowed from the other groups."
             )
-    for label, unsupported in zip(data.group_labels, ~supported, strict=True):
+    if (unlogged := ~supported.any(0)).any():
+        warn(f"Action {listed(actions[unlogged])} is never seen, and so is never recommended.")
+    for label, unsupported in zip(data.group_labels, ~supported & ~unlogged, strict=True):
         if unsupported.any():
             warn(
                 f"Action {listed(actions[unsupported])} is never seen in group {label!r}. "
                 "With no data behind it, it is never recommended there."
             )
+
+
+def warn_of_stages(fit: Fitted, data: Transitions, given: Transitions) -> None:
+    horizon, grouping = len(fit.q.stages), fit.q.grouping
+    if beyond := len(given) - len(data):
+        warn(
+            f"{beyond:,} of {len(given):,} rows come after stage {horizon}, and are left out with their "
+            "rewards. To count them, raise the horizon."
+        )
+    if not given.terminals.any() and (short := np.sum(~data.usable)):
+        warn(
+            f"{short:,} episodes end before stage {horizon} and no row is terminal, so they count as "
+            "dropouts, whose last rewards are left out. If they were not randomized again, name the terminal "
+            "column."
+        )
+    actions, anywhere = np.fromiter(data.action_labels, dtype=object), data.action_counts().to_numpy() > 0
+    for column, level in _named_levels(grouping):
+        own = grouping.levels[:, column] == level
+        for number, stage in enumerate(fit.q.stages, 1):
+            seen = take(data, rows_of(data, number)).action_counts().to_numpy()[own].any(0)
+            if (borrowed := anywhere[own].any(0) & ~seen & stage.supported[own].any(0)).any():
+                warn(
+                    f"Action {listed(actions[borrowed])} is never seen in stage {number} of group "
+                    f"{grouping.describe(column, level)!r}. Its Q there is borrowed from the other groups."
+                )
 
 
 def warn_of_leak(fit: Fitted, data: Transitions) -> None:
@@ -116,7 +148,11 @@ def return_range(data: Transitions, gamma: float) -> tuple[float, float]:
         return ending.min(), ending.max()
     lengths = np.unique(data.episodes, return_counts=True)[1]
     # The longest episode is a limit if most reach it, as with a trial's stages; at γ = 1 there is no other.
-    if len(ending) == len(lengths) and (gamma == 1 or np.median(lengths) == lengths.max()):
+    if (
+        len(ending) == len(lengths)
+        and (gamma == 1 or np.median(lengths) == lengths.max())
+        and data.elapsed is None
+    ):
         *before, last = gamma ** np.arange(lengths.max(), dtype=float)
         steps, at_last = sum(before), last * np.array([ending.min(), ending.max()])
     else:

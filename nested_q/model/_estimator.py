@@ -19,7 +19,6 @@ from tqdm import tqdm
 from .._fqi.constraints import Rules
 from .._fqi.loop import fitting_context
 from .._fqi.resources import resolve_device
-from .._fqi.schemes import BORROWING
 from .._fqi.stopping import Step
 from .._tables.labels import one_each
 from .._tables.schema import Schema
@@ -27,16 +26,18 @@ from ..approximators.base import Approximator, Parameter
 from ..errors import FitWarning
 from ..posterior import Posterior, _arviz
 from ..transitions import Transitions
-from ..transitions._checks import check_data
+from ..transitions._episodes import weights_of
 from ..transitions._fingerprints import fingerprints
+from ..transitions._stages import staged
 from . import _storage
 from ._checkpoint import Checkpoint
 from ._coefficients import coefficient_table
 from ._diagnostics import diagnose
 from ._fitted import Fitted
 from ._fitting import Fitting, HistoryRecord, set_up
+from ._induction import Induction
 from ._prior import describe, draw_prior
-from ._settings import check_settings
+from ._settings import check_settings, checked_data
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,9 @@ class NFQI(BaseEstimator):
             nested by backfitting: far slower, with bootstrap draws, and not to be saved. It is cloned, never
             changed.
         gamma: The discount, from 0 to 1. 1 needs episodes that end.
+        horizon: The number of stages, each of which gets a Q of its own, by backward induction. A row's stage
+            is its place in its episode, from 1. None fits one Q for all steps.
+        share_stages: First fit one Q to all stages, and shrink each stage towards it by a learned amount.
         scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
         q_range: Known bounds on Q, to which the targets and the draws are clipped.
@@ -98,6 +102,8 @@ class NFQI(BaseEstimator):
         approximator: Approximator | BaseEstimator,
         *,
         gamma: float = 0.9,
+        horizon: int | None = None,
+        share_stages: bool = False,
         scheme: str = "joint",
         draws: int | None = None,
         q_range: tuple[float, float] | None = None,
@@ -114,6 +120,8 @@ class NFQI(BaseEstimator):
     ) -> None:
         self.approximator = approximator
         self.gamma = gamma
+        self.horizon = horizon
+        self.share_stages = share_stages
         self.scheme = scheme
         self.draws = draws
         self.q_range = q_range
@@ -147,11 +155,13 @@ class NFQI(BaseEstimator):
                 after an interruption, to the same result. It is removed when the fit is done.
         """
         # Check.
-        settings = self._checked_settings(data)
+        settings = self._checked_settings()
+        given, data = data, checked_data(data, settings)
         saved = None if checkpoint is None else Checkpoint(checkpoint, settings, data)
         with fitting_context():
             # Encode the data, once for all phases.
-            fitting = (saved and saved.read()) or Fitting(settings, *set_up(data, settings))
+            begin = Induction if settings["horizon"] else Fitting
+            fitting = (saved and saved.read()) or begin(settings, *set_up(data, settings))
             trained_on = fingerprints(data.states, data)
             so_far = Fitted(
                 settings, data.schema, fitting.q, pd.DataFrame(), fitting.dynamics_error, trained_on
@@ -166,30 +176,32 @@ class NFQI(BaseEstimator):
         if saved:
             saved.remove()
         # Diagnose.
-        diagnose(self._fit, data)
+        diagnose(self._fit, data, given)
         for caution in dict.fromkeys(fitting.cautions):
             warnings.warn(caution, FitWarning, stacklevel=2)
         return self
 
-    def _checked_settings(self, data: Transitions) -> dict[str, Any]:
+    def _checked_settings(self) -> dict[str, Any]:
         """A copy, which a later `set_params` cannot change."""
         check_settings(self.get_params(deep=False))
-        check_data(data, self.gamma, each_group=self.scheme not in BORROWING)
         return clone(self).get_params(deep=False)
 
-    def prior_predictive(self, data: Transitions, states: Any = None, group: Any = None) -> Posterior:
+    def prior_predictive(
+        self, data: Transitions, states: Any = None, group: Any = None, *, stage: Any = None
+    ) -> Posterior:
         """Joint draws of Q under the prior. It needs no fit, and changes none.
 
         Args:
             data: Gives the columns, actions and groups, and the rewards' mean and spread as units.
-            states: With `group`, as for `posterior`. None takes the first state of each episode.
+            states: With `group` and `stage`, as for `posterior`. None takes the first state of each episode.
         """
-        prior = draw_prior(data, self._checked_settings(data))
+        settings = self._checked_settings()
+        prior = draw_prior(data := checked_data(data, settings), settings)
         if states is None:
             first = data.schema.decode(data.states[data.starts], data.index[data.starts])
             logged = data.schema.grouping.decode(data.groups[data.starts], first.index)
             states, group = first, logged if group is None else group
-        prior, parsed = prior.locate(states, group)
+        prior, parsed = prior.locate(states, group, stage=stage)
         return replace(prior.posterior(*parsed), method="draws from the prior")
 
     def __str__(self) -> str:
@@ -226,7 +238,7 @@ class NFQI(BaseEstimator):
 
     @property
     def approximator_(self) -> Any:
-        return fitted(self).q.phases[0][1]
+        return next(iter(fitted(self).q.parts.values())).phases[0][1]
 
     @property
     def actions_(self) -> tuple[Any, ...]:
@@ -248,26 +260,32 @@ class NFQI(BaseEstimator):
     def converged_(self) -> bool:
         return bool(self.history_.loc[self.history_["chosen"], "converged"].all())
 
-    def posterior(self, states: Any, group: Any = None, *, new_groups: bool = False) -> Posterior:
+    def posterior(
+        self, states: Any, group: Any = None, *, new_groups: bool = False, stage: Any = None
+    ) -> Posterior:
         """Joint draws of Q.
 
         Args:
-            states: A frame, matched by column name, or an array in the state's column order.
+            states: A frame, matched by column name, or an array in the state's column order. With `lags`, or
+                blanks to carry forward, the frame holds each patient's rows so far.
             group: One label or one per row. None reads the frame's group columns. With several columns
                 a label is a tuple or a mapping, in which None is a typical level of an exchangeable one.
             new_groups: Draw the terms of a level that was never logged from the fitted prior.
+            stage: With a horizon, one or one per row, from 1. None reads the frame's time column.
         """
-        fit, parsed = fitted(self).locate(states, group, new_groups)
+        fit, parsed = fitted(self).locate(states, group, new_groups, stage)
         return fit.posterior(*parsed)
 
-    def group_difference(self, states: Any, group: Any = None, *, new_groups: bool = False) -> Posterior:
+    def group_difference(
+        self, states: Any, group: Any = None, *, new_groups: bool = False, stage: Any = None
+    ) -> Posterior:
         """Joint draws of the group's Q minus the background's, or minus a typical level's without one.
 
         Where there is only one foreground group, None means that, unless new groups are allowed.
         """
         if group is None and not new_groups and self.groups_[:-1] == (self._schema.grouping.background,):
             group = self.groups_[1]
-        fit, parsed = fitted(self).with_background().locate(states, group, new_groups)
+        fit, parsed = fitted(self).with_background().locate(states, group, new_groups, stage)
         own = fit.posterior(*parsed)
         return replace(own, draws=own.draws - fit.posterior(*fit.in_background(parsed)).draws)
 
@@ -281,20 +299,20 @@ class NFQI(BaseEstimator):
         usual: Any = None,
         seed: int | None = None,
         new_groups: bool = False,
+        stage: Any = None,
         marks: bool = False,
     ) -> Any:
         """The recommended action's label for each state. `Posterior.recommend` describes the rules.
 
         Args:
             seed: For "thompson"; None takes the model's. Vary it between calls to explore.
-            new_groups: As for `posterior`.
+            new_groups, stage: As for `posterior`.
             marks: Give a frame in place of an array: the `action`, its `propensity` under usual care,
                 whether the log `supported` it, and whether `support=` `deferred` to usual care.
         """
-        fit, parsed = fitted(self).locate(states, group, new_groups)
+        fit, parsed = fitted(self).locate(states, group, new_groups, stage)
         rng = np.random.default_rng(self.seed if seed is None else seed)
-        index = None if usual is None else self._schema.as_frame(states).index
-        each = None if index is None else one_each(usual, index, "usual", self.actions_).to_numpy()
+        each = None if usual is None else one_each(usual, parsed.labels, "usual", self.actions_).to_numpy()
         actions = np.concatenate(
             [
                 q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)
@@ -314,7 +332,8 @@ class NFQI(BaseEstimator):
         The interval is for those states: it leaves out the sampling of the states themselves.
         """
         fit, logged = fitted(self).locate_logged(data)
-        return fit.summary(logged, data.starts, level)
+        seen = staged(data, fit.settings["horizon"])
+        return fit.summary(logged, seen.starts * weights_of(seen), level)
 
     def coefficients(self, level: float = 0.9) -> pd.DataFrame:
         """The coefficients of Q and its variance components, in the data's units, for `HierarchicalLinear`.

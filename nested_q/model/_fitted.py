@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from .._tables.frames import positions
 from .._tables.groups import Grouping
 from .._tables.labels import codes, is_one_label, label_array
 from .._tables.schema import Schema
-from .._utils.arrays import Array, Codes, Flags
+from .._utils.arrays import Array, Codes
 from .._utils.estimands import estimand
 from ..approximators._backfitting import as_approximator
 from ..errors import DataError
@@ -27,6 +28,7 @@ from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._fingerprints import Fingerprints
+from ..transitions._stages import at_stages, staged, without_stages
 from ._settings import maximum
 
 
@@ -64,9 +66,19 @@ class Fitted:
         schema = replace(self.schema, grouping=grouping)
         return replace(self, schema=schema, q=serving(self.q, schema, self.settings))
 
-    def locate(self, states: Any, group: Any, new_groups: bool = False) -> tuple[Fitted, States]:
+    def locate(
+        self, states: Any, group: Any, new_groups: bool = False, stage: Any = None
+    ) -> tuple[Fitted, States]:
         """The states, with the fit to ask about them: this one, with codes for any unlogged groups."""
         grouping = self.schema.grouping
+        if self.q.constants is not None:
+            states = at_stages(
+                without_stages(self.schema).as_frame(states), self.schema, self.q.constants, stage
+            )
+        elif stage is not None:
+            raise ValueError(
+                "This model has no stages. Fit it with NFQI(horizon=...), or leave out the stage."
+            )
         if self.schema.is_parsed(states) and group is not None and is_one_label(group, grouping.labels):
             grouping, code = grouping.including([grouping.one(group, new_groups)])
             return self._serving(grouping), States(states, code.repeat(len(states)), positions(len(states)))
@@ -75,8 +87,9 @@ class Fitted:
         return self._serving(grouping), States(self.schema.parse(frame, groups), groups, frame.index)
 
     def locate_logged(self, data: Transitions) -> tuple[Fitted, States]:
-        """Data from another table may have other codes."""
+        """Data from another table may have other codes. Rows beyond a horizon are left out."""
         require_transitions(data)
+        data = staged(data, self.settings["horizon"])
         if data.schema == self.schema:
             return self, States(data.states, data.groups, data.index)
         groups = data.schema.grouping.decode(data.groups, data.index)
@@ -123,15 +136,18 @@ class Fitted:
             {"propensity": care.propensities[taken], "supported": supported, "deferred": deferred}
         )
 
-    def summary(self, logged: States, starts: Flags, level: float) -> pd.DataFrame:
+    def summary(self, logged: States, starts: Array, level: float) -> pd.DataFrame:
+        """`starts` has the weight of each episode's first row, and else 0."""
         states, groups, _ = logged
         recommended = np.concatenate([q.recommend() for _, q in self.posterior_chunks(logged)])
         present = np.unique(groups)
         values = np.zeros((self.q.n_draws, len(present)))
         for column, group in enumerate(present):
-            first = np.flatnonzero(starts & (groups == group))
+            first = np.flatnonzero(starts * (groups == group))
             for rows in (first[chunk] for chunk in chunks(len(first))):
-                values[:, column] += self.values(states[rows], groups[rows]).sum(1) / len(first)
+                values[:, column] += (
+                    self.values(states[rows], groups[rows]) @ starts[rows] / starts[first].sum()
+                )
         index = self.schema.grouping.index(present)
         lower, upper = interval = Draws(values, index, self.method).interval(level)
         table = pd.DataFrame({"value": values.mean(0), "lower": lower, "upper": upper}, index=index)
@@ -143,5 +159,6 @@ class Fitted:
             policy = "the pessimistic policy"
         if self.q.least_propensity is not None:
             policy += " within the support"
-        table.attrs = estimand(policy, self.settings["gamma"]) | {"interval": interval.description}
+        table.attrs = estimand(policy, self.settings["gamma"], self.settings["horizon"] or math.inf)
+        table.attrs["interval"] = interval.description
         return table

@@ -20,6 +20,7 @@ from .._fqi.problem import action_mask, build_problem
 from .._fqi.resources import resolve_device
 from .._fqi.schemes import as_fitted, phases
 from .._fqi.setup import Setup, effective_horizon, encode
+from .._fqi.stages import with_empty_stages
 from .._fqi.stopping import default_max_iter
 from .._fqi.support import Support, is_automatic, least_propensity
 from ..approximators._backfitting import as_approximator
@@ -50,14 +51,15 @@ def set_up(data: Transitions, settings: Mapping[str, Any]) -> tuple[Setup, list[
         approximator,
         noise_rng,
         gamma=gamma,
-        horizon=effective_horizon(data, gamma),
+        horizon=min(effective_horizon(data, gamma), settings["horizon"] or math.inf),
         draws=int(settings["draws"] or draws),
         device=resolve_device(settings["device"]),
         **{name: settings[name] for name in ("tol", "scheme", "perturbation", "q_range", "forbid")},
     )
     support = Support.learn(data, setup.zero.scaled, noise_rng.spawn(1)[0])
     zero = replace(setup.zero, support=support, least_propensity=least_propensity(settings["support"]))
-    return replace(setup, zero=zero), rngs
+    setup = replace(setup, zero=zero)
+    return with_empty_stages(setup) if settings["horizon"] else setup, rngs
 
 
 class Fitting:

@@ -8,10 +8,14 @@ from dataclasses import replace
 from textwrap import indent
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
 from .._fqi.loop import fitting_context
+from .._fqi.qfunction import QFunction
+from .._fqi.setup import Setup
+from .._fqi.stages import stage_setup
 from ..approximators._backfitting import as_approximator
 from ..transitions import Transitions
 from ..transitions._fingerprints import fingerprints
@@ -26,15 +30,19 @@ def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
     with suppress(ValueError):
         sections = as_approximator(settings["approximator"]).describe()
     if fit is not None:
-        sections["Fitted to"] = {
-            "state": ", ".join(str(column.name) for column in fit.schema.columns),
-            "actions": str(len(fit.schema.actions)),
-        } | {
-            "groups" if column.name is None else str(column.name): f"{len(column.levels)} levels, "
-            + (f"background {column.levels[0]}" if column.has_background else "exchangeable")
-            for column in fit.q.grouping.columns
-            if len(column.levels) > 1
-        }
+        sections["Fitted to"] = (
+            {
+                "state": ", ".join(str(column.name) for column in fit.schema.columns),
+                "actions": str(len(fit.schema.actions)),
+            }
+            | {
+                "groups" if column.name is None else str(column.name): f"{len(column.levels)} levels, "
+                + (f"background {column.levels[0]}" if column.has_background else "exchangeable")
+                for column in fit.q.grouping.columns
+                if len(column.levels) > 1
+            }
+            | fit.schema.protocol.describe()
+        )
     width = max((len(name) for lines in sections.values() for name in lines), default=0) + 2
     return [
         "\n".join(
@@ -54,13 +62,20 @@ def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
 def draw_prior(data: Transitions, settings: dict[str, Any]) -> Fitted:
     """The prior of the first regression, whose targets count a constant value for each next state."""
     setup, rngs = set_up(data, settings | {"dynamics": None})
+    q = setup.zero if setup.zero.stages else _prior(setup, rngs, settings)
+    for stage in range(len(q.stages), 0, -1):
+        own = stage_setup(setup, q, stage, lambda draws, _: draws.mean((0, 2)).expand(len(draws), -1))
+        q.stages[stage - 1] = _prior(own, rngs, settings)
+    return Fitted(settings, data.schema, q, pd.DataFrame(), None, fingerprints(data.states, data))
+
+
+def _prior(setup: Setup, rngs: list[np.random.Generator], settings: Mapping[str, Any]) -> QFunction:
     logged, phases = setup.logged_rows(), []
     for phase, rng in zip(setup.phases, rngs, strict=False):
         rows, approximator = logged[logged.order(phase)], clone(as_approximator(settings["approximator"]))
-        rewards, discounts = rows.rewards[:, 0], setup.gamma * rows.continues[:, 0]
+        rewards, discounts = rows.rewards[:, 0], rows.discounts(setup.gamma)[:, 0]
         targets = rewards + discounts * rewards.mean() / max(1 - discounts.mean(), 1 / setup.horizon)
         approximator.prepare(rows.design(phase, setup.zero, setup.q_range), rng)
         approximator.draw_prior(setup.zero.tensor(targets - targets.mean() * (not phase.shared)))
         phases.append((phase, approximator))
-    q = replace(setup.zero, phases=phases)
-    return Fitted(settings, data.schema, q, pd.DataFrame(), None, fingerprints(data.states, data))
+    return replace(setup.zero, phases=phases)

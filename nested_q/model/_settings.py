@@ -1,4 +1,4 @@
-"""Checks of the estimator's settings that need no data."""
+"""Checks of the estimator's settings, alone and against the data."""
 
 from __future__ import annotations
 
@@ -11,15 +11,48 @@ import numpy as np
 
 from .._factored.model import FactoredModel
 from .._fqi.backups import MAXIMA, Maximum
-from .._fqi.schemes import SCHEMES
+from .._fqi.schemes import BORROWING, SCHEMES
+from .._fqi.stages import rows_of
 from ..approximators._backfitting import as_approximator
 from ..approximators._checks import check_draws, check_gamma, require_choice, require_counts, require_number
+from ..errors import DataError
+from ..transitions import Transitions
+from ..transitions._checks import check_data, check_stages, require_transitions
+from ..transitions._stages import staged
 
 
 def maximum(settings: Mapping[str, Any]) -> Maximum:
     """A model's draws come from one coherent posterior, in which choosing by their mean brings no bias."""
     is_of_policy = isinstance(settings["approximator"], FactoredModel) and settings["backup"] == "debiased"
     return Maximum("recommended" if is_of_policy else settings["backup"], float(settings["pessimism"]))
+
+
+def _require_regression(settings: Mapping[str, Any], what: str) -> None:
+    if isinstance(settings["approximator"], FactoredModel) or settings["dynamics"] is not None:
+        raise ValueError(
+            f"A model of the transitions, as in FactoredModel or dynamics=, cannot take {what}. Use one of "
+            "the four function classes on its own."
+        )
+
+
+def checked_data(data: Transitions, settings: Mapping[str, Any]) -> Transitions:
+    """As the fit sees them."""
+    require_transitions(data)
+    horizon, each_group = settings["horizon"], settings["scheme"] not in BORROWING
+    for name, values in (("survey or censoring weights", data.weights), ("time_unit", data.elapsed)):
+        if values is not None:
+            _require_regression(settings, name)
+    check_stages(data, horizon)
+    data = staged(data, horizon)
+    check_data(data, 0 if horizon else settings["gamma"], each_group)
+    for stage in range(1, 1 + horizon) if horizon and each_group else ():
+        for label in set(data.group_labels) - {
+            data.group_labels[g] for g in data.groups[rows_of(data, stage)]
+        }:
+            raise DataError(
+                f"Group {label!r} has no rows in stage {stage}. Use scheme='joint', which borrows."
+            )
+    return data
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:
@@ -30,6 +63,13 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         require_choice("With FactoredModel, scheme", settings["scheme"], FactoredModel.SCHEMES)
         if settings["dynamics"] is not None:
             raise ValueError("FactoredModel learns the dynamics itself. Use dynamics=None.")
+    if settings["horizon"] is not None:
+        require_counts(horizon=settings["horizon"])
+        _require_regression(settings, "horizon")
+    if not isinstance(settings["share_stages"], bool | np.bool_):
+        raise ValueError(f"share_stages must be True or False, not {settings['share_stages']!r}.")
+    if settings["share_stages"] and settings["horizon"] is None:
+        raise ValueError("share_stages needs stages. Give their number as horizon.")
     if not isinstance(settings["support"], bool | np.bool_ | None):
         require_number("support", settings["support"], "True, False or a probability", 0, 1, closed="left")
     check_gamma(settings["gamma"])

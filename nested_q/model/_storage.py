@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 from collections.abc import Sequence
-from dataclasses import astuple, replace
+from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from .._fqi.schemes import as_fitted, phases
 from .._fqi.support import Support, least_propensity
 from .._tables.actions import ActionColumn
 from .._tables.groups import GroupColumn, Grouping
+from .._tables.protocol import Protocol
 from .._tables.schema import Scaler, Schema
 from .._tables.state import StateColumn
 from .._tables.units import Units
@@ -59,28 +60,30 @@ def _typical(q: QFunction) -> tuple[np.ndarray, np.ndarray]:
 
 def _probe(q: QFunction) -> np.ndarray:
     """Mean Q at those, by which a load proves that it rebuilt the same Q."""
-    return q(*_typical(q)).mean(0).cpu().numpy()
+    parts = [replace(q, stages=[]), *q.stages]
+    return np.concatenate([part(*_typical(part)).mean(0).cpu().numpy() for part in parts])
 
 
-def write(path: str | os.PathLike[str], fit: Fitted) -> None:
-    settings, schema, q, dynamics_error = fit.settings, fit.schema, fit.q, fit.dynamics_error
-    arrays = {
-        "mean": q.scaler.mean,
-        "gain": q.scaler.inverse_scale,
-        "slope": q.units.slope,
-        "shift": q.units.shift,
-        "supported": q.supported,
-        "probe": _probe(q),
-    }
-    arrays["trained_on"] = fit.trained_on
-    if q.support is not None:
-        arrays |= {f"support/{name}": array for name, array in q.support.arrays().items()}
+def _arrays(q: QFunction) -> dict[str, np.ndarray]:
+    """What a stage has of its own, too."""
+    arrays = {"mean": q.scaler.mean, "gain": q.scaler.inverse_scale, "supported": q.supported}
     for number, (_, approximator) in enumerate(q.phases):
         try:
             state = approximator.get_state()
         except NotImplementedError as error:
             raise ModelFileError(str(error)) from None
         arrays |= {f"{number}/{name}": value.cpu().numpy() for name, value in state.items()}
+    for number, stage in enumerate(q.stages, 1):
+        arrays |= {f"stage{number}/{name}": array for name, array in _arrays(stage).items()}
+    return arrays if q.constants is None else arrays | {"constants": q.constants}
+
+
+def write(path: str | os.PathLike[str], fit: Fitted) -> None:
+    settings, schema, q, dynamics_error = fit.settings, fit.schema, fit.q, fit.dynamics_error
+    arrays = _arrays(q) | {"slope": q.units.slope, "shift": q.units.shift, "probe": _probe(q)}
+    arrays["trained_on"] = fit.trained_on
+    if q.support is not None:
+        arrays |= {f"support/{name}": array for name, array in q.support.arrays().items()}
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -91,6 +94,7 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
         "action_columns": encode([astuple(column) for column in schema.action_columns]),
         "groups": encode(schema.groups),
         "group_columns": encode([astuple(column) for column in schema.grouping.columns]),
+        "protocol": encode(asdict(schema.protocol)),
         "ignores_background": q.grouping != schema.grouping,
         "draws": q.n_draws,
         "history": fit.history.to_dict("list"),
@@ -148,7 +152,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         for name in dict.fromkeys(manifest["arrays"])
     }
     settings = decode(manifest["settings"], classes)
-    settings.setdefault("support", None)
+    settings = {"support": None, "horizon": None, "share_stages": False} | settings  # Format 1 has none.
     schema = Schema(
         columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
         actions=decode(manifest["actions"], ()),
@@ -158,25 +162,33 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     if manifest["version"] > 1:
         units = Units(arrays["slope"], arrays["shift"])
         action_columns = tuple(ActionColumn(*column) for column in decode(manifest["action_columns"], ()))
-        schema = replace(schema, action_columns=action_columns)
+        protocol = Protocol(**decode(manifest["protocol"], ()))
+        schema = replace(schema, action_columns=action_columns, protocol=protocol)
     # The probe below does not read these.
-    supported, trained_on = arrays["supported"], arrays["trained_on"]
-    if supported.dtype != bool or supported.shape != (len(schema.groups), len(schema.actions)):
-        raise ModelFileError("Its table of supported actions is damaged.")
+    trained_on = arrays["trained_on"]
     if any(len(column.group_fills) not in (0, len(schema.groups)) for column in schema.columns):
         raise ModelFileError("Its values for imputation are damaged.")
     if trained_on.dtype != np.uint64:
         raise ModelFileError("Its record of the training episodes is damaged.")
     # Not the approximator's own word: in format 1, every fit kept the background.
     grouping = as_fitted(schema.grouping, settings["scheme"], manifest.get("ignores_background", False))
-    fitted_phases = []
-    for number, phase in enumerate(phases(settings["scheme"], grouping)):
-        own, approximator = _folder(arrays, f"{number}/"), clone(settings["approximator"])
-        approximator.set_state({name: torch.as_tensor(array, device=device) for name, array in own.items()})
-        fitted_phases.append((phase, approximator))
-    scaler = Scaler(schema.columns, arrays["mean"], arrays["gain"])
-    mask = Mask(settings["forbid"], schema)
-    q = QFunction(grouping, units, scaler, fitted_phases, supported, mask, manifest["draws"], device)
+    mask, horizon = Mask(settings["forbid"], schema), settings["horizon"]
+
+    def function(own: dict[str, np.ndarray], has_phases: bool = True) -> QFunction:
+        fitted_phases, supported = [], own["supported"]
+        if supported.dtype != bool or supported.shape != (len(schema.groups), len(schema.actions)):
+            raise ModelFileError("Its table of supported actions is damaged.")
+        for number, phase in enumerate(phases(settings["scheme"], grouping) if has_phases else ()):
+            state, approximator = _folder(own, f"{number}/"), clone(settings["approximator"])
+            approximator.set_state({name: torch.as_tensor(one, device=device) for name, one in state.items()})
+            fitted_phases.append((phase, approximator))
+        scaler = Scaler(schema.columns, own["mean"], own["gain"])
+        return QFunction(grouping, units, scaler, fitted_phases, supported, mask, manifest["draws"], device)
+
+    q = function(arrays, has_phases=not horizon or settings["share_stages"])
+    if horizon:
+        stages = [function(_folder(arrays, f"stage{number}/")) for number in range(1, horizon + 1)]
+        q = replace(q, stages=stages, constants=arrays["constants"].reshape(horizon, len(schema.columns)))
     if (support := _folder(arrays, "support/")) or settings["support"] is not None:
         least = least_propensity(settings["support"])
         q = replace(q, support=Support.from_arrays(support), least_propensity=least)

@@ -29,7 +29,7 @@ from ._drl import Terms
 from ._gains import Gain
 from ._log import choose_horizon
 from ._markov import check_markov
-from ._policies import PolicyLike, as_function, gamma_of, is_unfitted, known_actions
+from ._policies import PolicyLike, as_function, for_stages, gamma_of, is_unfitted, known_actions
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,7 +97,8 @@ def assess(
         against: Another such policy, in place of usual care. The difference is paired by subject.
         behavior: As for `evaluate`.
         gamma: The discount; None takes the policy's model's, or else 0.9.
-        horizon: The steps that count; None takes the longest episode. Episodes may be cut off earlier.
+        horizon: The steps that count; None takes the model's stages, or else the longest episode. Episodes
+            may be cut off earlier.
         folds: None takes 3 where a model is to be fitted, and otherwise 2.
         progress: Show a progress bar on stderr; None shows it on a terminal only.
     """
@@ -110,6 +111,7 @@ def assess(
     check_gamma(gamma)
     check_level(level)
     require_number("folds", folds, "a whole number of at least 2", 2, kind=Integral)
+    given, (data, horizon) = data, for_stages(data, [*policies, behavior], horizon)
     steps = choose_horizon(data, horizon, extrapolate=True)
     for one in fixed:
         _warnings.of_training_episodes(one, data)
@@ -125,7 +127,7 @@ def assess(
     cautions: dict[str, warnings.WarningMessage] = {}
     models: list[NFQI] = []
     for number in tqdm(crossing.numbers, leave=False, disable=None if progress is None else not progress):
-        fold, train = crossing.fold(number), take(data, ~tests[number])
+        fold, train = crossing.fold(number), take(given, ~tests[number])
         chosen = [_learned(one, train, cautions) for one in policies]
         models += [chosen[0].model] if is_learned else []
         for own, valued in zip(terms, [None, *chosen], strict=True):

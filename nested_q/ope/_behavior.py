@@ -11,16 +11,17 @@ from scipy.optimize import minimize
 from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
+from .._tables.availability import is_available
 from .._tables.columns import complete, numbers, refuse
 from .._tables.frames import as_pandas, has_index
 from .._tables.schema import Scaler
-from .._utils.arrays import Array
+from .._utils.arrays import Array, Flags
 from ..errors import DataError
 from ..model import NFQI
 from ..transitions import Transitions
-from ..transitions._episodes import steps_of
+from ..transitions._episodes import steps_of, weights_of
 from ..transitions._transitions import take
-from ._log import Log
+from ._log import Log, without_policy
 from ._policies import as_table, in_order, query
 
 _SMOOTHING = 0.5
@@ -45,12 +46,14 @@ def _in_row_order(given: Any, data: Transitions) -> Any:
     """Matched by its index. What has none follows the order of the table that `data` came from."""
     given = as_pandas(given)
     if not has_index(given):
-        is_frame, places = isinstance(given, pd.Series | pd.DataFrame), data.positions.argsort().argsort()
-        if is_frame and len(given) > data.positions.max() >= len(data):
+        # Frequency weights repeat rows.
+        distinct, places = np.unique(data.positions, return_inverse=True)
+        is_frame = isinstance(given, pd.Series | pd.DataFrame)
+        if is_frame and len(given) > distinct[-1] >= len(distinct):
             return given.iloc[data.positions]  # A column of the whole table, for a part of it.
-        if np.ndim(given) not in (1, 2) or len(given) != len(data):
+        if np.ndim(given) not in (1, 2) or len(given) != len(distinct):
             raise DataError(
-                f"behavior must be None, a policy, or propensities for each of the {len(data)} rows; got "
+                f"behavior must be None, a policy, or propensities for each of the {len(distinct)} rows; got "
                 f"shape {np.shape(given)}. For a part of a table, give the table's column as a Series."
             )
         return given.iloc[places] if is_frame else np.asarray(given)[places]
@@ -84,8 +87,7 @@ def read(given: Any, whole: Transitions, log: Log, seed: int) -> Behavior:
 
 def logged_propensities(given: Any, data: Transitions) -> tuple[Log, Behavior]:
     """For all rows, where no policy has been asked about them."""
-    no_policy = np.zeros((len(data), len(data.action_labels)))
-    log = Log(data, len(data), 1.0, no_policy, no_policy)
+    log = without_policy(data, len(data))
     return log, read(given, data, log, 0)
 
 
@@ -118,15 +120,16 @@ def _candidates(train: Log, test: Log, classifiers: list[Any]) -> Array:
         return np.c_[scaler(log.data.states), groups, log.cells[1] / log.horizon]
 
     counts = np.full(shape, _SMOOTHING)
-    np.add.at(counts, (train.data.groups, train.data.actions), 1)
+    np.add.at(counts, (train.data.groups, train.data.actions), weights_of(train.data))
     frequencies = (counts / counts.sum(1, keepdims=True))[test.data.groups]
     candidates = np.stack((1 + len(classifiers)) * [frequencies])
     if len(seen := np.unique(train.data.actions)) > 1:
         for probabilities, classifier in zip(candidates[1:], classifiers, strict=True):
             probabilities /= len(train.data)
-            classifier.fit(inputs(train), train.data.actions)
+            classifier.fit(inputs(train), train.data.actions, sample_weight=train.data.weights)
             probabilities[:, seen] += (1 - 1 / len(train.data)) * classifier.predict_proba(inputs(test))
-    return candidates
+    candidates *= is_available(test.data.schema.columns, test.data.action_labels, test.data.states)
+    return candidates / candidates.sum(2, keepdims=True)
 
 
 def _mixture(likelihoods: Array) -> Array:
@@ -143,6 +146,15 @@ def _mixture(likelihoods: Array) -> Array:
     n = len(likelihoods)
     shares = minimize(loss, np.full(n, 1 / n), jac=True, bounds=[(1e-9, 1)] * n, tol=1e-13).x
     return shares / shares.sum()
+
+
+def estimate_in_step(data: Transitions, test: Flags, seed: int) -> Array:
+    """(row, action) probabilities for the rows of one step, from those outside `test`."""
+    log = without_policy(data, 1)
+    candidates = _candidates(log[~test], log, _classifiers(len(data.action_labels), seed))
+    return (
+        np.tensordot(_mixture(log.taken(candidates)[:, test]), candidates, 1) if test.any() else candidates[0]
+    )
 
 
 def estimate(log: Log, seed: int) -> Array:

@@ -10,13 +10,19 @@ import numpy as np
 
 from .._utils.arrays import Array, Codes, Flags
 from ..transitions import Transitions
-from ..transitions._episodes import sampled_rows, steps_of
+from ..transitions._episodes import discounts_of, products_before, sampled_rows, steps_of, weights_of
+from ..transitions._stages import with_stages
 from ..transitions._transitions import splitter, take
-from ._drl import Fold, Probabilities, Terms
+from ._drl import MarginalFold, Probabilities, Terms
 from ._fqe import of_groups
 from ._gains import Gain, Side, instability
 from ._log import within
 from ._policies import PolicyLike, in_order, query
+from ._stagewise import MOST_STAGES, StagewiseFold
+
+Fold = MarginalFold | StagewiseFold
+
+_BY_CHANCE = 1e-3
 
 
 def subject_folds(data: Transitions, n_folds: int, seed: int) -> Array:
@@ -29,6 +35,15 @@ def subject_folds(data: Transitions, n_folds: int, seed: int) -> Array:
     return tests
 
 
+def _without_planned_end(data: Transitions, horizon: int) -> Transitions:
+    """Where follow-up ends for all at the horizon, that is no risk of any state, and the stage matters."""
+    steps = steps_of(data)
+    ends, earlier = data.terminals[steps == horizon - 1], data.terminals[steps < horizon - 1]
+    if not ends.all() or earlier.mean() ** len(ends) > _BY_CHANCE:
+        return data
+    return with_stages(replace(data, terminals=data.terminals & (steps != horizon - 1)))
+
+
 class Crossing:
     """Of the rows within the horizon, in the groups that are ever held out."""
 
@@ -36,14 +51,16 @@ class Crossing:
         self, data: Transitions, tests: Array, actions: tuple[Any, ...], gamma: float, horizon: int, seed: int
     ) -> None:
         """`tests` has (fold, row) flags, and `actions` all that the log or any policy knows."""
-        self._whole, self._gamma, self._seed = take(data, slice(1)), gamma, seed
         self._horizon = horizon if gamma else 1
+        if self._horizon > MOST_STAGES:
+            data = _without_planned_end(data, horizon)
+        self._whole, self._gamma, self._seed = take(data, slice(1)), gamma, seed
         held_out = np.isin(data.groups, data.groups[tests.any(0)])
         self._kept = held_out & (steps_of(data) < self._horizon)
         self._tests, kept = tests[:, self._kept].astype(bool), take(data, self._kept)
         self.groups = np.unique(kept.groups)
         """Their codes in the whole log. Empty where too little is left to fit on."""
-        if self._horizon > 1 and not all(
+        if self._horizon > MOST_STAGES and not all(
             (kept.usable & ~kept.terminals)[~test].any() for test in self._tests
         ):
             self.groups = self.groups[:0]
@@ -52,8 +69,8 @@ class Crossing:
         self._is_open = np.roll(kept.starts, -1) & ~within(kept, self._horizon).terminals
         codes = np.array([actions.index(label) for label in data.action_labels])[kept.actions]
         kept = replace(kept, schema=replace(kept.schema, actions=actions), actions=codes)
-        if self._horizon == 1:  # The model needs next states, and these never count.
-            kept = replace(kept, next_states=kept.states, terminals=np.zeros(len(kept), bool))
+        if kept.schema.has_stages:  # No model has a stage after the last, whose next states never count.
+            kept.next_states[:, -1] = kept.next_states[:, -1].clip(max=self._horizon)
         self._data = of_groups(kept, self.groups)
 
     @property
@@ -63,7 +80,8 @@ class Crossing:
 
     def fold(self, number: int) -> Fold:
         rng = np.random.default_rng([self._seed, number])
-        return Fold(self._data, self._tests[number], self._gamma, self._horizon, rng)
+        kind = StagewiseFold if self._horizon <= MOST_STAGES else MarginalFold
+        return kind(self._data, self._tests[number], self._gamma, self._horizon, rng)
 
     def terms(self, fold: Fold, policy: PolicyLike | None, propensities: Array | None = None) -> Terms:
         """None is usual care. The propensities are for the rows of the whole log."""
@@ -93,8 +111,8 @@ class Crossing:
             :, :, self._data.groups[sampled_rows(self._data)] == group
         ]
         return Side(
-            by_row("starts"),
-            by_row("weights"),
+            by_row("starts") * weights_of(self._data)[rows],
+            by_row("weights") * weights_of(self._data)[rows],
             by_row("residuals"),
             by_row("propensities"),
             averaged("unsupported"),
@@ -111,9 +129,9 @@ class Crossing:
         for group, code in enumerate(self.groups.tolist()):
             rows = (self._data.groups == group) & self._tests.any(0)
             data, sides = take(self._data, rows), (own, usual if against is None else against, usual)
-            returns = None if self._is_open[rows].any() else data.rewards * self._gamma ** steps_of(data)
+            weights, discounts = weights_of(data), products_before(data, discounts_of(data, self._gamma))
+            returns = None if self._is_open[rows].any() else data.rewards * discounts * weights
             first, second, third = (self._side(terms, group, rows) for terms in sides)
-            gains[code] = Gain(
-                first, second, third, returns, data.starts.cumsum() - 1, data.subjects[data.starts]
-            )
+            by_episode = data.subjects[data.starts], weights[data.starts]
+            gains[code] = Gain(first, second, third, returns, data.starts.cumsum() - 1, *by_episode)
         return gains

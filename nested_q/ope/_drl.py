@@ -12,6 +12,7 @@ References:
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ from .._fqi.qfunction import chunks
 from .._fqi.rows import action_columns
 from .._utils.arrays import Array, Codes, Flags
 from ..transitions import Transitions
-from ..transitions._episodes import sampled_rows
+from ..transitions._episodes import discounts_of, sampled_rows, weights_of
 from ..transitions._transitions import take
 
 Probabilities = Callable[[Array, Codes], Array]
@@ -63,17 +64,54 @@ class Terms(NamedTuple):
     """(2, sampled row, action) the probabilities of the policy and of usual care, alike in all folds."""
 
 
-class Fold:
+def is_rare(propensities: Array) -> Flags:
+    """Of (row, action) ones."""
+    return propensities < min(_RARE, _RARE_AMONG_MANY / propensities.shape[1])
+
+
+def calibration(propensities: Array, chosen: Array, data: Transitions) -> Callable[[Array], Array]:
+    """From estimated propensities to how often such actions were taken, among those that a policy takes.
+
+    An estimate that is far too low would otherwise give one row a weight that swamps all others.
+
+    References:
+        van der Laan, Lin, Carone and Luedtke (2024), Stabilized inverse probability weighting via
+        isotonic calibration.
+    """
+    rows, actions = chosen.nonzero()
+    weights = chosen[rows, actions] * weights_of(data)[rows]
+    curve = IsotonicRegression().fit(propensities[rows, actions], data.actions[rows] == actions, weights)
+    return lambda estimates: np.interp(estimates, curve.X_thresholds_, curve.y_thresholds_)
+
+
+def _plain(data: Transitions, gamma: float, rng: np.random.Generator) -> tuple[Transitions, float]:
+    """A log with neither weights nor uneven steps but the same values, and its discount, for the model.
+
+    Rows are resampled by their weights, and a longer wait becomes a chance that the episode ends.
+    """
+    if data.elapsed is not None:
+        discounts = discounts_of(data, gamma)
+        gamma = float(discounts.max())
+        data = replace(data, terminals=data.terminals | (rng.random(len(data)) * gamma > discounts))
+    if data.weights is not None:
+        copies = np.diff(np.floor(rng.random() + data.weights.cumsum()), prepend=0)
+        data = take(data, np.arange(len(data)).repeat(copies.astype(int)))
+    return data, gamma
+
+
+class MarginalFold:
     """The models that are fitted without some subjects, and what they say of those."""
 
     def __init__(
         self, data: Transitions, test: Flags, gamma: float, horizon: int, rng: np.random.Generator
     ) -> None:
-        self._data, self._rows, self._gamma, self._horizon = data, np.flatnonzero(test), gamma, horizon
+        self._data, self._rows, self._horizon = data, np.flatnonzero(test), horizon
+        self._discounts, self._weights = discounts_of(data, gamma)[test], weights_of(data)
         self._test, self._seed = take(data, test), rng.integers(2**32)
         self._is_seen = data.usable & ~data.terminals
         self._following = np.where(self._is_seen[:, None], data.next_states, data.states)[test]
-        view, self._support = learning.survey(take(data, ~test), rng)
+        train, gamma = _plain(take(data, ~test), gamma, rng)
+        view, self._support = learning.survey(train, rng)
         sizes = learning.Sizes(len(data.group_labels), len(data.action_labels), _DRAWS, horizon)
         self._planner = learning.planner(view, action_columns(data.schema), sizes, gamma, rng)
         self._scaler, self._members = view.representation.scaler, _members(view, rng)
@@ -99,13 +137,13 @@ class Fold:
     def _counts(self, rows: Flags | slice = slice(None)) -> Array:
         """(group, anchor), in all folds."""
         counts = np.zeros(self._planner.shape[:2])
-        np.add.at(counts, (self._data.groups[rows], self._anchors[rows]), 1)
+        np.add.at(counts, (self._data.groups[rows], self._anchors[rows]), self._weights[rows])
         return counts
 
     def _rows_alike(self) -> Array:
         """In each test row's group and anchor. Its subject's later rows would tell of its outcome."""
-        keys = pd.DataFrame(np.column_stack([*self._cells, self._test.subjects]))
-        return self._counts()[self._cells] - keys.groupby([0, 1, 2]).cumcount(ascending=False).to_numpy()
+        own = pd.Series(self._weights[self._rows]).groupby([*self._cells, self._test.subjects])
+        return self._counts()[self._cells] - (own.transform("sum") - own.cumsum()).to_numpy()
 
     def _known_shares(self) -> Array:
         """(group, anchor) of next states, among the rows that go on."""
@@ -130,23 +168,8 @@ class Fold:
             reached[rows] = np.einsum("tr,tra,ra->r", visits, q, following[rows])
         # A row with no next state still has its reward, and the fact that it went on.
         ahead = ~test.terminals * expected + self._is_seen[self._rows] * (reached - expected) / self._known
-        changes = self._gamma * ahead - (before[self._cells] * present).sum(1)
+        changes = self._discounts * ahead - (before[self._cells] * present).sum(1)
         return test.rewards + changes / path.visits.sum(0)[self._cells].clip(1e-30)
-
-    def _calibration(self, chosen: Array) -> Callable[[Array], Array]:
-        """From estimated propensities to how often such actions were taken, among those that a policy takes.
-
-        An estimate that is far too low would otherwise give one row a weight that swamps all others.
-
-        References:
-            van der Laan, Lin, Carone and Luedtke (2024), Stabilized inverse probability weighting via
-            isotonic calibration.
-        """
-        rows, actions = chosen.nonzero()
-        curve = IsotonicRegression().fit(
-            self._propensities[rows, actions], self._test.actions[rows] == actions, chosen[rows, actions]
-        )
-        return lambda estimates: np.interp(estimates, curve.X_thresholds_, curve.y_thresholds_)
 
     def terms(self, policy: Probabilities | None, propensities: Array | None = None) -> Terms:
         """None is usual care, which needs no propensities. Unless all rows' are given, they are estimated."""
@@ -173,12 +196,12 @@ class Fold:
             np.zeros(len(test)),
         )
         if policy is not None:
-            calibrated = self._calibration(here)
+            calibrated = calibration(self._propensities, here, test)
             present, habit = np.eye(here.shape[1])[test.actions], calibrated(self._habit)
             usual = calibrated(self._propensities)
             chances = usual[self._taken] if propensities is None else propensities[self._rows]
             weights = by_state * here[self._taken] / chances.clip(1e-30)
-            lacking = (here * (usual < min(_RARE, _RARE_AMONG_MANY / here.shape[1]))).sum(1)
+            lacking = (here * is_rare(usual)).sum(1)
         left = (visits[:, :, None] * table - (most[:, None] * counts)[:, :, None] * habit).clip(0)
         residuals, sample = (
             self._residuals(path, present, asked(self._following, groups)),

@@ -35,6 +35,10 @@ class Statistic(NamedTuple):
         """For (replicate, episode) multiplicities."""
         return self.combine(counts @ self.terms)
 
+    def weighted(self, weights: Array) -> Statistic:
+        """With one for each episode."""
+        return Statistic(self.terms * weights[:, None], self.combine)
+
     def then(self, function: Callable[[Array], Array]) -> Statistic:
         return Statistic(self.terms, lambda sums: function(self.combine(sums)))
 

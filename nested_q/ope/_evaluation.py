@@ -23,7 +23,7 @@ from ._controls import linear_potential
 from ._lines import Lines, Models, by_density_ratios, by_step_weights
 from ._log import choose_horizon, within
 from ._neural_potential import neural_potential
-from ._policies import PolicyLike, as_function, gamma_of, is_unfitted, query_log
+from ._policies import PolicyLike, as_function, for_stages, gamma_of, is_unfitted, query_log
 
 ESTIMATORS = ("is", "pdis", "wis", "pdwis", "fqe", "dr", "wdr", "mrdr", "magic", "scope", "drl")
 _CAN_EXTRAPOLATE = ("fqe", "dr", "wdr", "magic", "drl")
@@ -56,7 +56,8 @@ def evaluate(
         behavior: The logging policy, in any of those forms; or the logged propensities, for the logged
             action or for each; or None, to estimate it. Arrays follow the order of the table's rows.
         gamma: The discount; None takes the policy's model's, or else 0.9.
-        horizon: The steps that count. None takes the shortest truncated episode, or else the longest episode.
+        horizon: The steps that count. None takes the shortest truncated episode, or else the longest episode,
+            within the model's stages if it has any.
         estimators: Of is, pdis, wis, pdwis, fqe, dr, wdr, mrdr, magic, scope and drl; None takes all that
             apply.
         approximator: The class behind fqe, dr, wdr and magic; None takes `GaussianProcess()`.
@@ -75,12 +76,13 @@ def evaluate(
     gamma = gamma_of(function) if gamma is None else gamma
     _check_settings(gamma, level, potential, potential_share)
     fqe_settings, fqe_device = _fqe.Settings.checked(approximator, draws), resolve_device(device)
-    steps = choose_horizon(data, horizon, extrapolate)
+    data, most = for_stages(data, [function, behavior], horizon)
+    steps = choose_horizon(data if horizon or not most else within(data, most), horizon, extrapolate)
     log = query_log(function, within(data, steps), steps, float(gamma))
     names = _names(estimators, bool(log.is_open.any()))
     _warnings.of_training_episodes(function, data)
     if horizon is None:
-        _warnings.of_short_horizon(data, steps)
+        _warnings.of_short_horizon(within(data, most) if most else data, steps)
     _warnings.of_leak(log)
 
     logging = None if behavior is None else _behavior.read(behavior, data, log, seed)

@@ -16,7 +16,8 @@ from .._fqi.bellman import expectation
 from .._fqi.loop import Loop, fitting_context
 from .._fqi.problem import build_problem
 from .._fqi.qfunction import QFunction, chunks
-from .._fqi.setup import encode
+from .._fqi.setup import Setup, effective_horizon, encode
+from .._fqi.stages import rows_of, stage_setup, with_empty_stages
 from .._fqi.stopping import default_max_iter
 from .._tables.schema import StateColumn
 from .._utils.arrays import Array, Codes, Flags
@@ -39,8 +40,10 @@ _UNCONVERGED = (
 
 
 def _timed(log: Log) -> Transitions:
-    """Over a finite horizon Q depends on the time left, so that joins the state."""
+    """Over a finite horizon Q depends on the time left, so that joins the state, unless the stage has."""
     data = log.data
+    if data.schema.has_stages:
+        return data
     return replace(
         data,
         schema=replace(data.schema, columns=(*data.schema.columns, StateColumn(TIME_LEFT))),
@@ -110,22 +113,43 @@ def fit(log: Log, settings: Settings, device: torch.device, rng: np.random.Gener
         check_data(log.data, gamma=0)
     is_fitted = np.isin(log.data.groups, groups)
     data = of_groups(take(_timed(log), is_fitted), groups)
-    horizon = min(log.horizon, 1 / (1 - log.gamma)) if log.gamma < 1 else log.horizon
+    horizon = min(log.horizon, effective_horizon(data, log.gamma)) if log.gamma < 1 else log.horizon
     setup = encode(
         data, approximator, rng, gamma=log.gamma, horizon=horizon, draws=draws, tol=_TOLERANCE, device=device
     )
-    (phase,), zero, fitted = setup.phases, setup.zero, clone(approximator)
-    problem = build_problem(setup, setup.logged_rows(), phase, zero)
-    policy = log.next_policy[log.data.usable][problem.next_states.source]
-    backup = PolicyBackup(zero.tensor(policy).to(setup.precision))
-    loop = Loop(fitted, problem, backup, rng, tol=_TOLERANCE, max_iter=default_max_iter(horizon))
-    while not loop.is_done:
-        *_, last = loop.advance()
+    policy = log.next_policy[is_fitted]
+    q, cautions = (_by_stages if data.schema.has_stages else _iterated)(setup, policy, approximator, rng)
     noise = setup.perturbation.noise[:, setup.perturbation.clusters[data.starts]]
     counts = np.ones((draws, len(log.subjects)))
     counts[:, is_fitted[log.ends]] = bootstrap_weights(noise.astype(float))
+    return Fit(q, cautions, counts, groups)
+
+
+def _iterated(
+    setup: Setup, next_policy: Array, approximator: Approximator, rng: np.random.Generator
+) -> tuple[QFunction, list[str]]:
+    (phase,), zero, fitted = setup.phases, setup.zero, clone(approximator)
+    problem = build_problem(setup, setup.logged_rows(), phase, zero)
+    policy = next_policy[setup.data.usable][problem.next_states.source]
+    backup = PolicyBackup(zero.tensor(policy).to(setup.precision))
+    loop = Loop(fitted, problem, backup, rng, tol=_TOLERANCE, max_iter=default_max_iter(setup.horizon))
+    while not loop.is_done:
+        *_, last = loop.advance()
     cautions = [f"In FQE: {one}" for one in loop.cautions()] if last.converged else [_UNCONVERGED]
-    return Fit(replace(zero, phases=[(phase, fitted)]), cautions, counts, groups)
+    return replace(zero, phases=[(phase, fitted)]), cautions
+
+
+def _by_stages(
+    setup: Setup, next_policy: Array, approximator: Approximator, rng: np.random.Generator
+) -> tuple[QFunction, list[str]]:
+    q, cautions = with_empty_stages(setup).zero, []
+    for stage in range(len(q.stages), 0, -1):
+        own = stage_setup(
+            setup, q, stage, lambda draws, rows: expectation(draws, q.tensor(next_policy[rows]))
+        )
+        q.stages[stage - 1], more = _iterated(own, next_policy[rows_of(setup.data, stage)], approximator, rng)
+        cautions += more
+    return q, list(dict.fromkeys(cautions))
 
 
 @dataclass(frozen=True)
@@ -156,7 +180,7 @@ def cross_fit(log: Log, settings: Settings, device: torch.device, seed: int) -> 
         q[:, test], v[:, test] = half.predict(log[test])
         counts[:, train[log.ends]], cautions = half.counts, cautions or half.cautions
         if (rows := test & is_open & log.data.usable).any():
-            tails[:, rows[log.ends]] = log.gamma * half.next_values(log[test], rows[test])
+            tails[:, rows[log.ends]] = log.discounts[rows] * half.next_values(log[test], rows[test])
         if (rows := test & ~log.data.usable).any():
             # With no next state, the tail is Q less the expected reward, which the logged one replaces.
             rewards, _ = fit(_myopic(log[train]), settings, device, rng).predict(log[test])

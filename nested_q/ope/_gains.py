@@ -93,17 +93,21 @@ class Gain:
     episodes: Codes
     """(row,) counted from 0."""
     subjects: Codes
-    """(episode,)"""
+    sizes: Array
+    """Both (episode,). The sizes are the user's weights, which the scores and the returns have too."""
 
     def _estimate(self, scores: Array, level: float, *sides: Side) -> Estimate:
         """Student's t by subject, with no more degrees of freedom than effective episodes."""
         by_episode = np.bincount(self.episodes, scores)
-        value, subjects = by_episode.mean(), np.unique(self.subjects, return_inverse=True)[1]
-        squares, tail = np.bincount(subjects, by_episode - value) ** 2, (1 + level) / 2
+        value, subjects = (
+            by_episode.sum() / self.sizes.sum(),
+            np.unique(self.subjects, return_inverse=True)[1],
+        )
+        squares, tail = np.bincount(subjects, by_episode - value * self.sizes) ** 2, (1 + level) / 2
         if (n := len(squares)) < 2:
             return Estimate(value, math.nan, math.nan)
         freedom = min(n - 1, max(1, self.effective_episodes))
-        variance = squares.sum() * n / (n - 1) / len(by_episode) ** 2
+        variance = squares.sum() * n / (n - 1) / self.sizes.sum() ** 2
         variance *= 1 + max(side.instability for side in sides)
         doubt = math.hypot(*(side.doubt for side in sides))
         half = math.hypot(stats.t.ppf(tail, freedom) * math.sqrt(variance), stats.norm.ppf(tail) * doubt)

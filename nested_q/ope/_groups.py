@@ -57,6 +57,7 @@ class Group:
     def bootstrapped(self, statistics: dict[str, Statistic]) -> dict[str, Estimate]:
         if not statistics:
             return {}
+        statistics = {name: one.weighted(self.log.weights) for name, one in statistics.items()}
         logged, *own = _bootstrap.replicate(
             [self._logged, *statistics.values()], self.log.subjects, self._rng()
         )
@@ -80,12 +81,14 @@ class Group:
             for name in names
         }
         replicates = np.empty((len(names), len(fqe.q)))
-        for draw, counts in enumerate(fqe.counts):
+        for draw, counts in enumerate(fqe.counts * self.log.weights):
             drawn = self.log.control(fqe.q[draw], fqe.v[draw], fqe.tails[draw])
             replicates[:, draw] = [f(self.episodes, drawn)(counts[None])[0] for f in estimators.values()]
         logged, method = self._logged(fqe.counts), "bootstrap with draws of Q"
         return {
-            name: Estimate(estimator(self.episodes, control).value, own, logged, method)
+            name: Estimate(
+                estimator(self.episodes, control).weighted(self.log.weights).value, own, logged, method
+            )
             for (name, estimator), own in zip(estimators.items(), replicates, strict=True)
         }
 

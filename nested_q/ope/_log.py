@@ -11,7 +11,7 @@ from .._utils.arrays import Array, Codes, Flags
 from ..approximators._checks import require_counts
 from ..errors import DataError
 from ..transitions import Transitions
-from ..transitions._episodes import steps_of
+from ..transitions._episodes import discounts_of, products_before, steps_of, weights_of
 from ..transitions._transitions import splitter, take
 from ._estimators import Control, Episodes, Statistic, logged_value
 
@@ -31,6 +31,11 @@ def choose_horizon(data: Transitions, horizon: int | None, extrapolate: bool) ->
             f"or let a model fill in up to {longest} steps with extrapolate=True (--extrapolate)."
         )
     return int(horizon)
+
+
+def without_policy(data: Transitions, horizon: int, gamma: float = 1.0) -> Log:
+    no_policy = np.zeros((len(data), len(data.action_labels)))
+    return Log(data, horizon, gamma, no_policy, no_policy)
 
 
 def within(data: Transitions, horizon: int) -> Transitions:
@@ -75,6 +80,22 @@ class Log:
         return self.data.subjects[self.ends]
 
     @cached_property
+    def weights(self) -> Array:
+        """For each episode. A censoring weight is the last row's, unless a model fills in what is lost."""
+        return weights_of(self.data)[self.data.starts if self.is_open.any() else self.ends]
+
+    @cached_property
+    def discounts(self) -> Array:
+        """From each row to the next."""
+        return discounts_of(self.data, self.gamma)
+
+    def _by_step(self, amounts: Array) -> tuple[Array, float]:
+        """Padded, with the discount that is left to apply for each step: none, where the steps are uneven."""
+        if self.data.elapsed is None:
+            return self.padded(amounts), self.gamma
+        return self.padded(amounts * products_before(self.data, self.discounts)), 1.0
+
+    @cached_property
     def is_alone(self) -> Flags:
         """For each row, whether its group has just one subject, and so cannot be cross-fitted."""
         pairs = np.unique(np.c_[self.data.groups[self.ends], self.subjects], axis=0)
@@ -109,16 +130,17 @@ class Log:
     def episodes(self, propensities: Array) -> Episodes:
         with np.errstate(divide="ignore"):
             log_ratios = np.log(self.taken(self.policy)) - np.log(propensities)
-        return Episodes(self.padded(self.data.rewards), self.padded(log_ratios), self.gamma)
+        rewards, gamma = self._by_step(self.data.rewards)
+        return Episodes(rewards, self.padded(log_ratios), gamma)
 
     def logged_value(self) -> Statistic:
-        rewards = self.padded(self.data.rewards)
-        unweighted = Episodes(rewards, np.zeros_like(rewards), self.gamma)
-        return logged_value(unweighted, self.cells[1][self.ends] + 1, self.is_open)
+        rewards, gamma = self._by_step(self.data.rewards)
+        as_logged = Episodes(rewards, np.zeros_like(rewards), gamma)
+        return logged_value(as_logged, self.cells[1][self.ends] + 1, self.is_open).weighted(self.weights)
 
     def control(self, q: Array, v: Array, tails: Array | float = 0.0) -> Control:
         """From a model's Q of each row, V of its state, and `tails`, for each episode: what the model
         expects after its last reward, discounted to that step."""
-        to_come = self.gamma * np.roll(v, -1)
+        to_come = self.discounts * np.roll(v, -1)
         to_come[self.ends] = tails
-        return Control(v[self.data.starts], self.padded(self.data.rewards + to_come - q))
+        return Control(v[self.data.starts], self._by_step(self.data.rewards + to_come - q)[0])

@@ -19,6 +19,8 @@ from ..errors import DataError
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..transitions import Transitions
+from ..transitions._episodes import steps_of
+from ..transitions._stages import with_stages, without_stages
 from ..transitions._transitions import take
 from ._log import Log
 
@@ -55,8 +57,8 @@ class Policy:
         ):
             raise ValueError("usual must be one label, since a policy is also asked about other states.")
 
-    def __call__(self, states: Any, groups: Any = None) -> Array:
-        (fit, parsed), parts = fitted(self.model).locate(states, groups, self.new_groups), []
+    def __call__(self, states: Any, groups: Any = None, *, stage: Any = None) -> Array:
+        (fit, parsed), parts = fitted(self.model).locate(states, groups, self.new_groups, stage), []
         for _, q in fit.posterior_chunks(parsed):
             chosen = q.recommend(self.rule, level=self.level, usual=self.usual, seed=0)
             by_rule = q.prob_best if self.rule == "thompson" else chosen[:, None] == q.actions
@@ -84,7 +86,24 @@ def is_unfitted(function: Callable[..., Any]) -> bool:
 def gamma_of(function: Callable[..., Any]) -> float:
     if not isinstance(function, Policy):
         return _GAMMA
-    return function.model.gamma if is_unfitted(function) else fitted(function.model).settings["gamma"]
+    return _settings(function)["gamma"]
+
+
+def _settings(policy: Policy) -> dict[str, Any]:
+    return policy.model.get_params(deep=False) if is_unfitted(policy) else fitted(policy.model).settings
+
+
+def for_stages(
+    data: Transitions, policies: Sequence[Any], horizon: int | None
+) -> tuple[Transitions, int | None]:
+    """Where a model has stages: the data with theirs, and a horizon that ends with its last at the latest."""
+    functions = [as_function(one) for one in policies if isinstance(one, NFQI | Policy)]
+    stages = [_settings(one)["horizon"] for one in functions if isinstance(one, Policy)]
+    if not (last := min(filter(None, stages), default=None)):
+        return data, horizon
+    if horizon is not None and horizon > last:
+        raise ValueError(f"horizon={horizon} is beyond the model's {last} stages. Lower it.")
+    return with_stages(data), horizon or min(last, int(steps_of(data).max()) + 1)
 
 
 def known_actions(data: Transitions, policies: Sequence[PolicyLike]) -> tuple[Any, ...]:
@@ -132,7 +151,8 @@ def query(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
     function, states = as_function(policy), data.schema.decode(data.states, data.index)
     if not isinstance(function, Policy):
         groups = label_array(data.group_labels)[data.groups]
-        return as_table(function(states.to_numpy(copy=True), groups), data.index, data.action_labels, name)
+        own_states = states.iloc[:, : len(without_stages(data.schema).columns)].to_numpy(copy=True)
+        return as_table(function(own_states, groups), data.index, data.action_labels, name)
     # A model fitted without groups serves any.
     has_groups = fitted(function.model).schema.grouping.names
     probabilities = function(

@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 
 from .._tables.labels import is_one_label, label_array, position_of
-from .._utils.arrays import Array
+from .._utils.arrays import Array, Codes
 from ..errors import DataError
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..posterior import Posterior
 from ..transitions import Transitions
+from ..transitions._stages import without_stages
 
 _POINTS = 41
 _TAIL = 0.01
@@ -39,14 +40,25 @@ class Grid:
     fixed: dict[Hashable, Any]
     logged: Array
     """The group's logged values of the swept columns."""
+    offered: Codes
+    """The actions of the stage."""
 
 
 def sweep(
-    model: NFQI, data: Transitions, names: Sequence[Hashable], group: Any, at: Mapping[Hashable, Any] | None
+    model: NFQI,
+    data: Transitions,
+    names: Sequence[Hashable],
+    group: Any,
+    at: Mapping[Hashable, Any] | None,
+    stage: int | None,
 ) -> Grid:
     """Other columns take the value in `at`, or else the group's median or commonest category."""
     fit, (states, groups, _) = fitted(model).locate_logged(data)
-    schema, at = fit.schema, dict(at or {})
+    schema, at = without_stages(fit.schema), dict(at or {})
+    if fit.q.stages:
+        if stage not in range(1, len(fit.q.stages) + 1):
+            raise DataError(f"A plot shows one stage. Give stage= from 1 to {len(fit.q.stages)}.")
+        states, groups = states[states[:, -1] == stage, :-1], groups[states[:, -1] == stage]
     swept = [position_of(name, schema.names, "state column") for name in names]
     given = [position_of(name, schema.names, "state column") for name in at]
     if len({*swept, *given}) < len(swept) + len(given):
@@ -76,8 +88,13 @@ def sweep(
         one.name: mesh.ravel() if one.levels is None else label_array(one.levels)[mesh.ravel().astype(int)]
         for one, mesh in zip(sweeps, meshes, strict=True)
     }
-    q = model.posterior(pd.DataFrame(varied | fixed), label)
-    return Grid(sweeps, q, label, fixed, own[:, swept])
+    q = model.posterior(pd.DataFrame(varied | fixed), label, stage=stage)
+    if stage is None:
+        return Grid(sweeps, q, label, fixed, own[:, swept], np.arange(len(schema.actions)))
+    varying = np.array(schema.names, object)[np.ptp(states, axis=0) > 0]
+    fixed = {name: value for name, value in fixed.items() if name in varying}
+    offered = np.flatnonzero(fit.q.stages[stage - 1].supported.any(0))
+    return Grid(sweeps, q, f"{label}, stage {stage}", fixed, own[:, swept], offered)
 
 
 def _range(values: Array) -> Array:

@@ -67,21 +67,28 @@ def q_bands(
     group: Any = None,
     *,
     at: Mapping[Hashable, Any] | None = None,
+    stage: int | None = None,
     level: float = 0.9,
     simultaneous: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Each action's Q against the column `x`, with intervals."""
-    grid = sweep(model, data, [x], group, at)
+    grid = sweep(model, data, [x], group, at, stage)
     lower, upper = interval = grid.q.interval(level, simultaneous=simultaneous)
-    ax, n = axes_or_new(ax), len(model.actions_)
+    ax, n, colours = axes_or_new(ax), len(grid.offered), palette(len(model.actions_))
     lines = [
         _band(
-            ax, grid.sweeps[0], grid.q.mean[:, a], lower[:, a], upper[:, a], colour, (a - (n - 1) / 2) / n / 2
+            ax,
+            grid.sweeps[0],
+            grid.q.mean[:, a],
+            lower[:, a],
+            upper[:, a],
+            colours[a],
+            (place - (n - 1) / 2) / n / 2,
         )
-        for a, colour in enumerate(palette(n))
+        for place, a in enumerate(grid.offered)
     ]
-    add_legend(ax, lines, model.actions_, loc="upper right")
+    add_legend(ax, lines, [model.actions_[a] for a in grid.offered], loc="upper right")
     return _finish_bands(ax, grid, "Q", interval)
 
 
@@ -94,12 +101,13 @@ def contrast(
     group: Any = None,
     *,
     at: Mapping[Hashable, Any] | None = None,
+    stage: int | None = None,
     level: float = 0.9,
     simultaneous: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Q(action) − Q(baseline) against the column `x`, with intervals."""
-    grid = sweep(model, data, [x], group, at)
+    grid = sweep(model, data, [x], group, at, stage)
     difference = grid.q.contrast(action, baseline)
     lower, upper = interval = difference.interval(level, simultaneous=simultaneous)
     ax = axes_or_new(ax)
@@ -121,6 +129,7 @@ def policy(
     group: Any = None,
     *,
     at: Mapping[Hashable, Any] | None = None,
+    stage: int | None = None,
     rule: str = "mean",
     usual: Any = None,
     level: float = 0.9,
@@ -130,7 +139,7 @@ def policy(
 
     Dots mark some of the group's logged states.
     """
-    grid, n = sweep(model, data, [x, y], group, at), len(model.actions_)
+    grid, n = sweep(model, data, [x, y], group, at, stage), len(model.actions_)
     across, up = (_edges(swept.positions) for swept in grid.sweeps)
     recommended = grid.q.recommend(rule, level=level, usual=usual, seed=model.seed)
     cells = codes(pd.Series(recommended), model.actions_).reshape(len(up) - 1, -1)
@@ -156,11 +165,11 @@ def policy(
     dots = grid.logged[:: -(-len(grid.logged) // _MOST_LOGGED_SHOWN)]
     ax.scatter(dots[:, 0], dots[:, 1], s=3, color="black", linewidth=0)
     ax.set(xlim=across[[0, -1]], ylim=up[[0, -1]])
-    handles = [*(Patch(color=colour) for colour in colours), Patch(**hatching)]
+    handles = [*(Patch(color=colours[a]) for a in grid.offered), Patch(**hatching)]
     add_legend(
         ax,
         handles,
-        [*model.actions_, f"uncertain at {100 * level:g}%"],
+        [*(model.actions_[a] for a in grid.offered), f"uncertain at {100 * level:g}%"],
         loc="upper left",
         bbox_to_anchor=(1, 1),
     )

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .._tables.columns import listed
 from .._utils.arrays import Flags
 from ..errors import DataError
+from ._episodes import steps_of
 from ._transitions import Transitions
 
 
@@ -44,3 +46,14 @@ def check_data(data: Transitions, gamma: float, each_group: bool = False) -> Non
                 f"gamma = 1 needs episodes that end, and no row of {name} is terminal. "
                 "Name the terminal column, or use gamma < 1."
             )
+
+
+def check_stages(data: Transitions, horizon: int | None) -> None:
+    if horizon is None:
+        if unmeasured := data.schema.protocol.unmeasured:
+            raise DataError(
+                f"Column {listed(unmeasured)} is missing in every row of some steps. If those are a study's "
+                "stages, give NFQI(horizon=...) (--horizon). If not, fill it in or use impute (--impute)."
+            )
+    elif horizon > (longest := steps_of(data).max() + 1):
+        raise DataError(f"horizon={horizon}, but the longest episode has {longest} decisions. Lower it.")

@@ -3,92 +3,28 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_list_like
 
-from .._tables.actions import ActionColumn, learn_actions
+from .._tables.actions import ActionColumn, learn_actions, with_declared
+from .._tables.availability import is_available
 from .._tables.columns import complete, flags, listed, numbers, pick, pick_each, plain, refuse
 from .._tables.groups import Grouping, learn_groups
 from .._tables.labels import identities
+from .._tables.protocol import Course, Protocol, episode_codes
 from .._tables.schema import Schema
-from .._tables.spelling import blanked, without_markers
-from .._tables.state import StateColumn
-from .._tables.times import check_steps, times
+from .._tables.times import check_distinct, in_units, times, warn_of_uneven_gaps
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError, DataWarning
+from . import _weights
+from ._roles import Roles
+from ._states import Reader, States
 from ._suspects import warn_of_far_values, warn_of_groups_apart
 
-
-def as_list(given: Any) -> list[Any]:
-    return list(given) if is_list_like(given) else [given]
-
-
-@dataclass(frozen=True)
-class Roles:
-    """The arguments of `Transitions.from_frame`."""
-
-    episode: Any
-    time: Hashable
-    state: list[Hashable]
-    action: Any
-    reward: Hashable
-    group: Any
-    background: Any
-    terminal: Hashable | None
-    next_state: list[Hashable] | None
-    subject: Hashable | None
-    categorical: list[Hashable]
-    impute: str | None
-    missing: Any
-    scale_within_groups: list[Hashable]
-    date_format: str | None
-
-    def missing_in(self, name: Hashable) -> tuple[Any, ...]:
-        """Codes that are given for no column in particular are those of the state and the reward."""
-        if isinstance(self.missing, Mapping):
-            return plain(tuple(as_list(self.missing.get(name, ()))))
-        return plain(tuple(as_list(self.missing))) if name in (*self.state, self.reward) else ()
-
-    def cells(self, frame: pd.DataFrame, name: Hashable) -> pd.Series:
-        return without_markers(blanked(pick(frame, name), self.missing_in(name)))
-
-    def group_names(self, frame: pd.DataFrame) -> list[Hashable]:
-        return [] if self.group is None else [one.name for one in pick_each(frame, self.group, "group")]
-
-    def check(self, frame: pd.DataFrame) -> None:
-        if not self.state:
-            raise DataError("The state has no columns. Name at least one, which may be a constant.")
-        for name in (*self.state, self.reward):
-            pick(frame, name)
-        if repeated := [name for name, count in Counter(self.state).items() if count > 1]:
-            raise DataError(f"Column {repeated[0]!r} is in the state twice. Name it once.")
-        outcomes = {column.name: "action" for column in pick_each(frame, self.action, "action")}
-        for name, role in (outcomes | {self.reward: "reward"}).items():
-            if name in self.state:
-                raise DataError(
-                    f"Column {name!r} is both the {role} and a state. A state is known before the action."
-                )
-        if self.next_state is not None and len(self.next_state) != len(self.state):
-            raise DataError(
-                f"The state has {len(self.state)} columns but the next state {len(self.next_state)}. "
-                "Name one for each."
-            )
-        for option in ("categorical", "scale_within_groups"):
-            if strangers := [name for name in getattr(self, option) if name not in self.state]:
-                raise DataError(f"Column {strangers[0]!r} is listed under {option} but is not in the state.")
-        for name in self.missing if isinstance(self.missing, Mapping) else ():
-            if name not in (*self.state, *outcomes, self.reward, *self.group_names(frame)):
-                raise DataError(
-                    f"missing names {name!r}, which is not a state, action, reward or group column."
-                )
-        if self.impute not in (None, "median"):
-            raise ValueError(f"impute must be None or 'median', not {self.impute!r}.")
+_MOST_VISIT_TIMES = 1000
 
 
 def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
@@ -96,80 +32,134 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     if not len(frame):
         raise DataError("The table has no rows.")
     roles.check(frame)
-    keys = pick_each(frame, roles.episode, "episode")
-    episodes, key_names = _episodes(keys), listed(key.name for key in keys)
+    keys, kinds = pick_each(frame, roles.episode, "episode"), _weights.as_kinds(roles.weight, frame)
+    episodes, key_names = episode_codes(keys), listed(key.name for key in keys)
     when = times(pick(frame, roles.time), episodes, roles.date_format)
     order = np.lexsort((when, episodes))
     frame, episodes, when = frame.iloc[order], episodes[order], when[order]
-    continues = np.r_[episodes[1:] == episodes[:-1], False]
-    check_steps(frame[roles.time], when, continues, key_names, links_rows=roles.next_state is None)
+    is_later = np.r_[False, episodes[1:] == episodes[:-1]]
+    check_distinct(frame[roles.time], when, is_later, key_names)
+    if roles.time_unit is None:
+        warn_of_uneven_gaps(frame[roles.time], when, is_later, links_rows=roles.next_state is None)
 
     grouping, groups = _groups(frame, roles)
     subjects = episodes if roles.subject is None else identities(pick(frame, roles.subject))
-    levels = ((c.name, own[groups]) for c, own in zip(grouping.columns, grouping.levels.T, strict=True))
-    for name, ids in (*levels, (roles.subject, subjects)):
-        if name is not None:
-            changes = np.r_[False, continues[:-1] & (np.diff(ids) != 0)]
-            remedy = f"Correct it, or give each stretch its own id in {key_names}."
-            refuse(frame[name], changes, "the value changes to {} within an episode", remedy)
     terminals = np.zeros(len(frame), bool) if roles.terminal is None else flags(pick(frame, roles.terminal))
-    if roles.terminal is not None:
-        remedy = f"Mark only the last row, or give later rows a new id in {key_names}."
-        refuse(
-            frame[roles.terminal],
-            terminals & continues,
-            "the row is terminal but its episode goes on",
-            remedy,
+    levels = {c.name: own[groups] for c, own in zip(grouping.columns, grouping.levels.T, strict=True)}
+    _check_episodes(frame, roles, levels | {roles.subject: subjects}, terminals, is_later, key_names)
+    if repeats := _weights.repeats(frame, kinds, episodes):
+        rows, copies = repeats
+        frame, when, order, groups, terminals = (
+            frame.iloc[rows],
+            when[rows],
+            order[rows],
+            groups[rows],
+            terminals[rows],
         )
+        episodes, subjects = (
+            episode_codes([pd.Series(x[rows]), pd.Series(copies)]) for x in (episodes, subjects)
+        )
+    course = Course.in_order(episodes)
+    continues = np.roll(course.steps, -1) > 0
 
-    rewards, kept = _rewards(
+    outcomes, kept = _rewards(
         roles.cells(frame, roles.reward), ~continues & ~terminals & (roles.next_state is None)
     )
-    decisions = [roles.cells(frame, one.name)[kept] for one in pick_each(frame, roles.action, "action")]
+    decisions = [roles.cells(frame, name)[kept] for name in roles.action_names(frame)]
     action_labels, actions = learn_actions(decisions)
-    columns = _state_columns(frame, roles, terminals, groups, grouping.labels)
-    schema = Schema(columns, action_labels, grouping, tuple(map(ActionColumn.learn, decisions)))
-    states = schema.parse(frame, groups)
-    imputed = np.sum([column.cells(frame[column.name]).isna() for column in columns], axis=0)
-    next_states = np.full_like(states, np.nan)
-    if roles.next_state is None:
-        next_states[continues] = states[1:][continues[:-1]]
-    else:
-        following = [
-            column.cells(frame[name]) for column, name in zip(columns, roles.next_state, strict=True)
+    if roles.actions is not None:
+        coded = pd.Series(actions, decisions[0].index, name=decisions[0].name)
+        action_labels, actions = with_declared(action_labels, coded, roles.actions)
+    elapsed = _elapsed(frame, roles, when, continues)
+    available = tuple(roles.available.items()) if isinstance(roles.available, Mapping) else roles.available
+    states = Reader(frame, roles, course, terminals, groups, grouping.labels).read(
+        action_labels, available, needs_next_row=elapsed is not None or available is not None
+    )
+    if available is not None:
+        is_offered = is_available(states.columns, action_labels, states.now[kept])[
+            range(len(actions)), actions
         ]
-        blanks = np.sum([cells.isna() for cells in following], axis=0)
-        known = ~terminals & (continues | (blanks < len(columns)))
-        for position, (column, cells) in enumerate(zip(columns, following, strict=True)):
-            next_states[known, position] = column.parse(cells[known], groups[known])
-        imputed += blanks * known
-
-    # An explicit next state may hold a value that no state does.
-    rows = np.flatnonzero(~np.isnan(next_states[:, 0]) & (roles.next_state is not None))
-    index = frame.index.append(frame.index[rows])
-    for column, now, later in zip(columns, states.T, next_states.T, strict=True):
-        if column.levels is None:
-            warn_of_far_values(column.name, np.r_[now, later[rows]], index)
-    warn_of_far_values(roles.reward, rewards, frame.index[kept], codes_only=True)
-    warn_of_groups_apart(schema, states, groups, episodes)
+        refuse(decisions[0], ~is_offered, "{} was taken, but is not available", "Correct one of them.")
+    protocol = Protocol(
+        episode=tuple(key.name for key in keys),
+        time=roles.time,
+        date_format=roles.date_format,
+        visit_times=_visit_times(frame[roles.time], when, course.steps),
+        time_unit=plain(roles.time_unit)
+        if isinstance(roles.time_unit, int | float | None)
+        else str(roles.time_unit),
+        lags=states.lags,
+        carries=roles.impute == "carry",
+        available=available,
+        weight=kinds,
+        minimized=roles.reward if roles.minimize else None,
+        unmeasured=states.unmeasured,
+    )
+    schema = Schema(
+        states.columns, action_labels, grouping, tuple(map(ActionColumn.learn, decisions)), protocol
+    )
+    _warn_of_far_states(states, frame.index, roles)
+    warn_of_far_values(roles.reward, outcomes, frame.index[kept], codes_only=True)
+    warn_of_groups_apart(schema, states.now, groups, episodes)
     by_row = {
-        "states": states,
-        "next_states": next_states,
+        "states": states.now,
+        "next_states": states.following,
         "terminals": terminals,
         "groups": groups,
         "episodes": episodes,
         "subjects": subjects,
-        "imputed": imputed,
+        "imputed": states.imputed,
         "index": frame.index,
         "positions": order,
+        "elapsed": elapsed,
     }
-    fields = {"schema": schema, "actions": actions, "rewards": rewards}
-    return fields | {name: values[kept] for name, values in by_row.items()}
+    fields = {
+        "schema": schema,
+        "actions": actions,
+        "rewards": 0 - outcomes if roles.minimize else outcomes,
+        "weights": _weights.row_weights(frame[kept], kinds, course.steps[kept] > 0, groups[kept])
+        if kinds
+        else None,
+    }
+    return fields | {name: values[kept] for name, values in by_row.items() if values is not None}
 
 
-def _episodes(keys: list[pd.Series]) -> Codes:
-    first, *others = map(identities, keys)
-    return np.unique(np.c_[first, *others], axis=0, return_inverse=True)[1].ravel() if others else first
+def _check_episodes(
+    frame: pd.DataFrame, roles: Roles, lasting: dict[Any, Codes], terminals: Flags, is_later: Flags, keys: str
+) -> None:
+    for name, ids in lasting.items():
+        if name is not None:
+            remedy = f"Correct it, or give each stretch its own id in {keys}."
+            changes = is_later & (ids != np.roll(ids, 1))
+            refuse(frame[name], changes, "the value changes to {} within an episode", remedy)
+    if roles.terminal is not None:
+        remedy = f"Mark only the last row, or give later rows a new id in {keys}."
+        goes_on = terminals & np.roll(is_later, -1)
+        refuse(frame[roles.terminal], goes_on, "the row is terminal but its episode goes on", remedy)
+
+
+def _elapsed(frame: pd.DataFrame, roles: Roles, when: Array, continues: Flags) -> Array | None:
+    """Until the next row. A last row gets the median."""
+    if roles.time_unit in (None, "step"):
+        return None
+    gaps = np.diff(in_units(frame[roles.time], when, roles.time_unit, roles.date_format), append=0)
+    return np.where(continues, gaps, np.median(gaps[continues]) if continues.any() else 1.0)
+
+
+def _visit_times(column: pd.Series, when: Array, steps: Codes) -> tuple[Any, ...]:
+    first = np.unique(steps, return_index=True)[1]
+    labels = tuple(map(plain, column.iloc[first[: _MOST_VISIT_TIMES + 1]]))
+    is_schedule = (when == when[first][steps]).all() and len(first) <= _MOST_VISIT_TIMES
+    return labels if is_schedule and all(isinstance(one, int | float | str) for one in labels) else ()
+
+
+def _warn_of_far_states(states: States, index: pd.Index, roles: Roles) -> None:
+    # An explicit next state may hold a value that no state does.
+    rows = np.flatnonzero(~np.isnan(states.following[:, 0]) & (roles.next_state is not None))
+    index = index.append(index[rows])
+    for column, now, later in zip(states.columns, states.now.T, states.following.T, strict=True):
+        if column.levels is None and column.derivation is None:
+            warn_of_far_values(column.name, np.r_[now, later[rows]], index)
 
 
 def _groups(frame: pd.DataFrame, roles: Roles) -> tuple[Grouping, Codes]:
@@ -198,16 +188,3 @@ def _rewards(column: pd.Series, is_truncated: Flags) -> tuple[Array, Flags | sli
         )
     remedy = "Fill it in. If the patient dropped out there, end the episode with this row, as not terminal."
     return numbers(complete(column[kept], remedy)), kept
-
-
-def _state_columns(
-    frame: pd.DataFrame, roles: Roles, terminals: Flags, groups: Codes, group_labels: tuple[Any, ...]
-) -> tuple[StateColumn, ...]:
-    columns = []
-    for position, name in enumerate(roles.state):
-        also = None if roles.next_state is None else pick(frame, roles.next_state[position])[~terminals]
-        is_scaled = name in roles.scale_within_groups
-        column = StateColumn(name, missing=roles.missing_in(name), scaled_within_groups=is_scaled)
-        column = column.typed(frame[name], also, name in roles.categorical)
-        columns.append(column.imputing(frame[name], groups, group_labels) if roles.impute else column)
-    return tuple(columns)

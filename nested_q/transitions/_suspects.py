@@ -98,7 +98,7 @@ def warn_of_groups_apart(schema: Schema, states: Array, groups: Codes, episodes:
     apart: dict[Hashable, str] = {}
     for label, own, background_label, background in pairs():
         for column, (low, high), (bottom, top) in zip(schema.columns, own.T, background.T, strict=True):
-            is_unscaled = column.levels is None and not column.scaled_within_groups
+            is_unscaled = not (column.levels or column.scaled_within_groups or column.derivation)
             if is_unscaled and (bottom < top <= low < high or low < high <= bottom < top):
                 apart.setdefault(
                     column.name,

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from .._tables.columns import listed, refuse
+from .._tables.columns import as_list, listed, refuse
 from .._tables.frames import as_frame
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.html import captioned
 from . import _arrays, _long
-from ._long import as_list
+from ._roles import Roles
 from ._splits import Splitter
 
 if TYPE_CHECKING:
@@ -47,6 +48,10 @@ class Transitions:
     """Each row's label in the table that it came from."""
     positions: Codes
     """Each row's position there."""
+    weights: Array | None = None
+    """Survey times censoring weights, which average 1 in each group. Frequency weights repeat episodes."""
+    elapsed: Array | None = None
+    """The time until the next decision, in `time_unit`."""
 
     @classmethod
     def from_frame(
@@ -68,8 +73,18 @@ class Transitions:
         missing: Sequence[Any] | Mapping[Hashable, Any] = (),
         scale_within_groups: Sequence[Hashable] | str = (),
         date_format: str | None = None,
+        # The study's design, which docs/designs.md describes.
+        lags: int | Mapping[Hashable, int | str | Sequence[int | str]] | None = None,
+        time_unit: float | str | timedelta | None = None,
+        weight: Hashable | Mapping[str, Hashable] | None = None,
+        minimize: bool = False,
+        actions: Sequence[Any] | None = None,
+        available: Hashable | Mapping[Any, Hashable] | None = None,
     ) -> Transitions:
         """Read a long table, of pandas, polars or Arrow, with one row per decision, in any order.
+
+        The arguments name the columns (`episode` to `subject`), say how to read their cells (`categorical` to
+        `date_format`), and describe the study's design (from `lags` on).
 
         Args:
             episode, time: Together they identify a row; time orders an episode, whose key may be a list.
@@ -84,14 +99,25 @@ class Transitions:
             next_state: One column per state column. By default, the episode's next row.
             subject: The person behind several episodes, who is then kept whole in splits.
             categorical: State columns to treat as categories whatever they hold.
-            impute: "median" fills a missing state with its group's median or commonest category.
+            impute: "median" fills a missing state with its group's median or commonest category. "carry"
+                first takes the episode's last value, and adds an indicator of what was missing.
             missing: Values that mean missing in the state and the reward, such as [-999], or those of
                 each column, such as {"k": [-999, "hemolysed"]}. The model remembers them.
             scale_within_groups: State columns whose scale differs by group, as two drugs' doses do. Groups
                 then borrow from each other at equal z-scores. All that you give and see stays in your units.
             date_format: Of `time`, such as "%d/%m/%y", where it is in doubt.
+            lags: Add history to the state: this many earlier states and actions; or, by column, a number of
+                earlier values and their "mean", "sum", "min" or "max", as in {"dose": 2, "clean": "mean"}.
+            time_unit: Discount by gamma for each such stretch of `time`, such as 7 or "7 days", and not for
+                each row. "step" accepts uneven gaps as they are.
+            weight: Columns by their kind, "survey", "frequency" or "censoring", as in {"frequency": "n"}.
+                A column alone holds survey weights.
+            minimize: The outcome is a harm. The reward is then its negative, as are Q and all values.
+            actions: All the labels that there are. Any other is refused.
+            available: The column that lists the actions which each row could take, as in "wait|treat"; or, by
+                action, a column of flags.
         """
-        roles = _long.Roles(
+        roles = Roles(
             episode=episode,
             time=time,
             state=as_list(state),
@@ -107,6 +133,12 @@ class Transitions:
             missing=() if missing is None else missing,
             scale_within_groups=as_list(scale_within_groups),
             date_format=date_format,
+            lags=lags,
+            time_unit=time_unit,
+            weight=weight,
+            minimize=minimize,
+            actions=actions,
+            available=available,
         )
         return cls(**_long.arrays(as_frame(frame), roles))
 
@@ -170,11 +202,15 @@ class Transitions:
     def __len__(self) -> int:
         return len(self.rewards)
 
+    def _caption(self) -> str:
+        notes = (f"{name}: {text}" for name, text in self.schema.protocol.describe().items())
+        return "; ".join([f"Transitions of {listed(self.schema.names)}", *notes])
+
     def __repr__(self) -> str:
-        return f"Transitions of {listed(self.schema.names)}\n{self.summary().to_string()}"
+        return f"{self._caption()}\n{self.summary().to_string()}"
 
     def _repr_html_(self) -> str:
-        return captioned(f"Transitions of {listed(self.schema.names)}", self.summary())
+        return captioned(self._caption(), self.summary())
 
     @property
     def action_labels(self) -> tuple[Any, ...]:
@@ -233,7 +269,8 @@ class Transitions:
 
 
 def take(data: Transitions, rows: NDArray[Any] | slice) -> Transitions:
-    return replace(data, **{f.name: getattr(data, f.name)[rows] for f in fields(data) if f.name != "schema"})
+    by_row = {f.name: getattr(data, f.name) for f in fields(data) if f.name != "schema"}
+    return replace(data, **{name: values[rows] for name, values in by_row.items() if values is not None})
 
 
 def splitter(data: Transitions) -> Splitter:

@@ -1,0 +1,72 @@
+"""Backward induction: each stage is a problem of single decisions, whose rewards hold the next one's values.
+
+A row keeps its perturbation in every stage, so a draw's errors in the stages go together as the data's do.
+
+References:
+    Murphy (2005), A generalization error for Q-learning, JMLR 6.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from .._tables.schema import Scaler
+from .._utils.arrays import Codes
+from ..approximators._blocks import taken
+from ..errors import DataError
+from ..transitions import Transitions
+from ..transitions._episodes import discounts_of
+from ..transitions._stages import constants_by_stage
+from ..transitions._transitions import take
+from .qfunction import QFunction, chunks
+from .setup import Setup, supported_actions
+
+
+def rows_of(data: Transitions, stage: int) -> Codes:
+    return np.flatnonzero(data.usable & (data.states[:, -1] == stage))
+
+
+def with_empty_stages(setup: Setup) -> Setup:
+    """Each stage has its own actions, and its own scaling, which switches off what it does not measure."""
+    data, zero, stages = setup.data, setup.zero, []
+    for stage in range(1, int(data.states[:, -1].max()) + 1):
+        if not len(own := take(data, rows_of(data, stage))):
+            raise DataError(f"No row of stage {stage} is terminal or has a next state. Lower the horizon.")
+        scaler = Scaler.learn(data.schema.columns, zero.units.to_background(own.states, own.groups))
+        supported = supported_actions(own, setup.phases)
+        stages.append(replace(zero, scaler=scaler, supported=supported, support=None, least_propensity=None))
+    return replace(setup, zero=replace(zero, stages=stages, constants=constants_by_stage(data)))
+
+
+def stage_setup(setup: Setup, q: QFunction, stage: int, backup: Callable[[Tensor, Codes], Tensor]) -> Setup:
+    """For what this stage adds to `q`, which has the later stages and whatever all stages share.
+
+    Args:
+        backup: From draws of Q at the next states of some of the data's rows, to (draw, row) values.
+    """
+    rows = rows_of(setup.data, stage)
+    data = take(setup.data, rows)
+    targets, discounts = np.tile(data.rewards[:, None], q.n_draws), discounts_of(data, setup.gamma)
+    going_on = np.flatnonzero(~data.terminals)
+    for own in (going_on[chunk] for chunk in chunks(len(going_on))):
+        draws = q(data.next_states[own], data.groups[own])
+        values = backup(draws.clamp_(*setup.q_range) if setup.q_range else draws, rows[own])
+        targets[own] += discounts[own, None] * values.T.cpu().numpy()
+    if setup.q_range:
+        targets = targets.clip(*setup.q_range)
+    for part in chunks(len(data)) if q.phases else ():
+        shared = taken(q(data.states[part], data.groups[part]), q.tensor(data.actions[part]))
+        targets[part] -= shared.T.cpu().numpy()
+    return replace(
+        setup,
+        data=replace(data, terminals=np.ones(len(data), bool)),
+        perturbation=replace(setup.perturbation, clusters=setup.perturbation.clusters[rows]),
+        zero=q.stages[stage - 1],
+        horizon=1.0,
+        q_range=None if q.phases else setup.q_range,
+        rewards=targets,
+    )

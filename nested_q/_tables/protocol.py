@@ -1,0 +1,83 @@
+"""How a study was run, as far as a model must remember it to read new rows."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .._utils.arrays import Codes
+from ..errors import DataError
+from .columns import listed, pick
+from .labels import identities
+from .times import check_distinct, times
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Mostly arguments of `Transitions.from_frame`, each in one form."""
+
+    episode: tuple[Hashable, ...] = ()
+    time: Hashable = None
+    date_format: str | None = None
+    visit_times: tuple[Any, ...] = ()
+    """The time of each step, where all episodes agree on it."""
+    time_unit: float | str | None = None
+    lags: tuple[tuple[Hashable, int | str], ...] = ()
+    carries: bool = False
+    available: Any = None
+    """A column, or pairs of an action and its column."""
+    weight: tuple[tuple[str, Hashable], ...] = ()
+    """Pairs of a kind and its column."""
+    minimized: Hashable = None
+    """The outcome whose negative is the reward."""
+    unmeasured: tuple[Hashable, ...] = ()
+    """State columns that are blank throughout some steps."""
+
+    def describe(self) -> dict[str, str]:
+        """What changes the meaning of a value."""
+        lines = {"weights": ", ".join(f"{column} ({kind})" for kind, column in self.weight)}
+        if self.minimized is not None:
+            lines["reward"] = f"−{self.minimized}, so a gain is a fall in {self.minimized}"
+        if self.time_unit not in (None, "step"):
+            lines["discount"] = f"per {self.time_unit} of {self.time}"
+        return {name: text for name, text in lines.items() if text}
+
+
+def episode_codes(keys: list[pd.Series]) -> Codes:
+    first, *others = map(identities, keys)
+    return np.unique(np.c_[first, *others], axis=0, return_inverse=True)[1].ravel() if others else first
+
+
+class Course(NamedTuple):
+    """A frame's rows in episode and time order."""
+
+    order: Codes
+    steps: Codes
+    """In that order: each row's place in its episode, from 0."""
+
+    @classmethod
+    def in_order(cls, episodes: Codes) -> Course:
+        rows = np.arange(len(episodes))
+        return cls(rows, rows - np.maximum.accumulate(rows * (episodes != np.roll(episodes, 1))))
+
+    @classmethod
+    def read(cls, frame: pd.DataFrame, protocol: Protocol, why: str) -> Course:
+        needed = [*protocol.episode, protocol.time]
+        if not all(name in frame.columns for name in needed):
+            raise DataError(f"{why} Give each patient's rows so far, with the columns {listed(needed)}.")
+        if not len(frame):
+            return cls.in_order(np.empty(0, np.int64))
+        episodes = episode_codes([pick(frame, name) for name in protocol.episode])
+        when = times(column := pick(frame, protocol.time), episodes, protocol.date_format)
+        order = np.lexsort((when, episodes))
+        steps = cls.in_order(episodes[order]).steps
+        check_distinct(column.iloc[order], when[order], steps > 0, listed(protocol.episode))
+        return cls(order, steps)
+
+    def unsorted(self, values: np.ndarray) -> np.ndarray:
+        """From this order to the frame's."""
+        return values[self.order.argsort()]

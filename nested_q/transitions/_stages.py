@@ -1,0 +1,96 @@
+"""A row's stage: its place in its episode, as a last column of the state."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .._tables.columns import complete, listed, numbers, pick, refuse
+from .._tables.labels import find, one_each
+from .._tables.protocol import Course, Protocol
+from .._tables.schema import Schema
+from .._tables.state import StateColumn
+from .._utils.arrays import Array, Codes
+from ..approximators._coding import STAGE
+from ..errors import DataError
+from ._episodes import steps_of
+from ._transitions import Transitions, take
+
+_GIVE_STAGE = "give stage= (--stage), counted from 1"
+
+
+def with_stages(data: Transitions) -> Transitions:
+    """Of whole episodes. A part of the result still knows its stages."""
+    if data.schema.has_stages:
+        return data
+    stages = steps_of(data) + 1.0
+    return replace(
+        data,
+        schema=replace(data.schema, columns=(*data.schema.columns, StateColumn(STAGE))),
+        states=np.c_[data.states, stages],
+        next_states=np.c_[data.next_states, stages + 1 + 0 * data.next_states[:, 0]],
+    )
+
+
+def staged(data: Transitions, horizon: int | None) -> Transitions:
+    """As a model with this horizon sees them: its last stage ends every episode."""
+    if horizon is None:
+        return data
+    data = with_stages(data)
+    data = take(data, data.states[:, -1] <= horizon)
+    ends = data.terminals | (data.states[:, -1] == horizon)
+    return replace(data, terminals=ends, next_states=np.where(ends[:, None], np.nan, data.next_states))
+
+
+def without_stages(schema: Schema) -> Schema:
+    return replace(schema, columns=schema.columns[:-1]) if schema.has_stages else schema
+
+
+def constants_by_stage(data: Transitions) -> Array:
+    """(stage, column) the value of each column that has only one in that stage, and else NaN."""
+    by_stage = pd.DataFrame(data.states).groupby(data.states[:, -1])
+    return by_stage.min().where(by_stage.min() == by_stage.max()).to_numpy()
+
+
+def _read_stages(frame: pd.DataFrame, protocol: Protocol) -> pd.Series:
+    if protocol.visit_times and protocol.time in frame.columns:
+        of_row, values = pd.factorize(column := complete(pick(frame, protocol.time)))
+        found = np.array([find(value, protocol.visit_times) for value in values.tolist()], float)[of_row]
+        remedy = f"Use one of {listed(protocol.visit_times)}, or {_GIVE_STAGE}."
+        refuse(column, np.isnan(found), "{} is the time of no stage", remedy)
+        return pd.Series(found + 1, frame.index, name=protocol.time)
+    if protocol.visit_times:
+        raise DataError(
+            f"Say which stage each state is of: add the column {protocol.time!r}, or {_GIVE_STAGE}."
+        )
+    course = Course.read(frame, protocol, f"Unless you {_GIVE_STAGE}, it is a row's place in its episode.")
+    return pd.Series(course.unsorted(course.steps) + 1, frame.index, name=protocol.time)
+
+
+def at_stages(frame: pd.DataFrame, schema: Schema, constants: Array, stage: Any) -> pd.DataFrame:
+    """New rows, with their stages. A column that is constant in a stage may be blank there, or absent."""
+    if stage is not None:
+        given = one_each(stage, frame.index, "stage")
+    else:
+        given = pick(frame, STAGE) if STAGE in frame.columns else _read_stages(frame, schema.protocol)
+    values, horizon = numbers(given), len(constants)
+    is_known = np.isin(values, np.arange(1, horizon + 1))
+    remedy = f"The model has stages 1 to {horizon}, counted from an episode's first row."
+    refuse(pd.Series(values, frame.index, name=given.name), ~is_known, "the stage would be {}", remedy)
+    stages: Codes = values.astype(np.int64)
+    frame = frame.copy(deep=False)
+    frame[STAGE] = stages
+    for column, own in zip(schema.columns[:-1], constants[stages - 1].T, strict=False):
+        is_constant, is_absent = ~np.isnan(own), column.name not in frame.columns
+        if is_constant.all() if is_absent else is_constant.any() and column.fill is None:
+            labels = (
+                own
+                if column.levels is None
+                else np.array(column.levels, object)[np.nan_to_num(own).astype(int)]
+            )
+            cells = pd.Series(np.nan, frame.index) if is_absent else column.cells(pick(frame, column.name))
+            frame[column.name] = np.where(cells.isna() & is_constant, labels, cells.astype(object))
+    return frame
