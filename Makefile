@@ -7,7 +7,7 @@ LOWEST := build/lowest
 .PHONY: demo test test-lowest lint docs wheel gpu notebooks build/typed
 
 demo: .venv/installed
-	$(BIN)/nested-q demo
+	$(BIN)/nested-q demo --report nested-q-demo.html
 
 test: .venv/installed-extras
 	$(BIN)/python -m pytest --numprocesses 2

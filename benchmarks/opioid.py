@@ -10,7 +10,21 @@ import nested_q as nq
 from nested_q.approximators import GaussianProcess
 
 
-def transitions(frame: pd.DataFrame) -> nq.Transitions:
+_HISTORIES = {
+    "none": None,
+    "the reward's mean": {"clean_next_week": "mean"},
+    "last week": 1,
+    "both, and more means": {
+        "dose_mg": [1, "mean"],
+        "days_dosed": [1, "mean"],
+        "urine": 2,
+        "dose_change": 1,
+        "clean_next_week": "mean",
+    },
+}
+
+
+def transitions(frame: pd.DataFrame, lags: object = None) -> nq.Transitions:
     return nq.Transitions.from_frame(
         frame,
         episode="patient",
@@ -21,13 +35,14 @@ def transitions(frame: pd.DataFrame) -> nq.Transitions:
         group="medication",
         background="buprenorphine",
         terminal="left_care",
+        lags=lags,
     )
 
 
 @click.command()
 @click.argument("table", type=click.Path(exists=True, path_type=Path))
 def main(table: Path) -> None:
-    """On the weekly doses of trial CTN-0027: raises at the highest doses, and the verdict on five seeds."""
+    """On the weekly doses of trial CTN-0027: raises at high doses, five verdicts, and what history does."""
     warnings.simplefilter("ignore")
     frame = pd.read_csv(table)
     data = transitions(frame)
@@ -41,6 +56,9 @@ def main(table: Path) -> None:
         result = nq.ope.assess(data, nq.NFQI(recipe.approximator, support=True, seed=seed), seed=seed)
         click.echo(result.verdict.drop(columns="reason").round(2).to_string(header=not seed))
     click.echo(f"{result}\n\n{result.markov.to_string()}")
+    for name, lags in _HISTORIES.items():
+        helping = nq.ope.check_markov(transitions(frame, lags)).query("helps")
+        click.echo(f"\nHistory: {name}\n{helping.round(3).to_string()}")
 
 
 if __name__ == "__main__":

@@ -32,16 +32,19 @@ class Protocol:
     """A column, or pairs of an action and its column."""
     weight: tuple[tuple[str, Hashable], ...] = ()
     """Pairs of a kind and its column."""
-    minimized: Hashable = None
-    """The outcome whose negative is the reward."""
+    reward: Hashable = None
+    minimize: bool = False
+    terminal: Hashable = None
+    subject: Hashable = None
+    next_state: tuple[Hashable, ...] = ()
     unmeasured: tuple[Hashable, ...] = ()
     """State columns that are blank throughout some steps."""
 
     def describe(self) -> dict[str, str]:
         """What changes the meaning of a value."""
         lines = {"weights": ", ".join(f"{column} ({kind})" for kind, column in self.weight)}
-        if self.minimized is not None:
-            lines["reward"] = f"−{self.minimized}, so a gain is a fall in {self.minimized}"
+        if self.minimize:
+            lines["reward"] = f"−{self.reward}, so a gain is a fall in {self.reward}"
         if self.time_unit not in (None, "step"):
             lines["discount"] = f"per {self.time_unit} of {self.time}"
         return {name: text for name, text in lines.items() if text}

@@ -22,3 +22,7 @@ def captioned(caption: str, table: pd.DataFrame, *, most_rows: int | None = 30) 
     labelled = any(name is not None for name in table.index.names)
     body = rounded(table).to_html(border=0, na_rep="", max_rows=most_rows, index=labelled, index_names=False)
     return f'<div class="{_NO_MATH}"><p>{escape(caption)}</p>{body}</div>'
+
+
+def preformatted(text: str) -> str:
+    return f'<pre class="{_NO_MATH}" style="white-space: pre-wrap">{escape(text)}</pre>'

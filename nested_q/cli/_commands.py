@@ -11,10 +11,12 @@ import click
 import nested_q as nq
 
 from .._utils.classes import APPROXIMATORS
+from ._analyze import analyze
 from ._evaluate import evaluate
 from ._mimic import mimic
 from ._options import (
     EXISTING_FILE,
+    approximators,
     check_outputs,
     file_options,
     jobs_options,
@@ -88,10 +90,10 @@ def fit(
         raise click.UsageError("--checkpoint needs a named --approximator.")
     from .._tables.labels import as_text
     from .._tables.writing import write_table
-    from ._inputs import data_and_models
+    from ._inputs import study
     from ._report import describe_fit
 
-    data, models = data_and_models([approximator], **options)
+    data, models, _ = study([approximator], **options)
     if approximator == "auto":
         settings = {
             name: value for name, value in models["auto"].get_params(deep=False).items() if value is not None
@@ -109,11 +111,6 @@ def fit(
         click.echo(f"Wrote {coefficients}")
 
 
-def _approximators(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    given = [name for value in values for name in names(context, option, value) or ()]
-    return [click.Choice([*APPROXIMATORS, "factored"])(name, option, context) for name in given]
-
-
 @main.command()
 @table_options
 @model_options
@@ -122,7 +119,7 @@ def _approximators(context: click.Context, option: click.Parameter, values: tupl
     "--approximator",
     multiple=True,
     default=[",".join(APPROXIMATORS)],
-    callback=_approximators,
+    callback=approximators,
     metavar="NAME,...",
     help="The function classes to compare.",
 )
@@ -148,10 +145,10 @@ def compare(
     """Compare function classes on a TABLE, by cross-validation within groups."""
     check_outputs([out, report], options["table"])
     from .._tables.writing import write_table
-    from ._inputs import data_and_models
+    from ._inputs import study
     from ._report import with_group_columns
 
-    data, models = data_and_models(approximator, **options)
+    data, models, _ = study(approximator, **options)
     result = nq.compare(
         models,
         data,
@@ -298,14 +295,19 @@ def wide_to_long(
 @main.command()
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of the simulated data and the fits.")
 @click.option("--out", type=Path, default="nested-q-demo.png", metavar="FILE", help="The plot to write.")
-def demo(seed: int, out: Path) -> None:
-    """Fit all four approximators to a simulated dosing problem whose Q* is known."""
-    check_outputs([out])
-    from ._demo import run
+@click.option("--report", type=Path, metavar="FILE", help="Analyze a ward instead, and write this HTML page.")
+def demo(seed: int, out: Path, report: Path | None) -> None:
+    """Set estimates beside the exact answers of a simulated problem.
 
-    run(seed, out, click.echo)
+    Without --report, that is Q for a dosing problem, from all four function classes.
+    """
+    check_outputs([report or out])
+    from . import _demo, _ward_demo
+
+    (_demo if report is None else _ward_demo).run(seed, report or out, click.echo)
 
 
+main.add_command(analyze)
 main.add_command(evaluate)
 main.add_command(mimic)
 main.add_command(different_rules)

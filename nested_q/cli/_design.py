@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 import pandas as pd
 
-from .._tables.protocol import Protocol
 from .._tables.spelling import as_number
 
 
@@ -68,17 +67,3 @@ def declared(typed: Sequence[str], columns: Sequence[pd.Series]) -> list[Any] | 
     if len(columns) == 1:
         return [label(one, columns[0]) for one in typed] or None
     return [tuple(map(label, one.split(","), columns)) for one in typed] or None
-
-
-def as_fitted(protocol: Protocol) -> dict[str, Any]:
-    """What a table for the same model needs, too. Its weights are its own."""
-    lags: dict[Hashable, list[int | str]] = {}
-    for name, history in protocol.lags:
-        lags.setdefault(name, []).append(history)
-    available = protocol.available
-    return {
-        "lags": lags or None,
-        "available": dict(available) if isinstance(available, tuple) else available,
-        "time_unit": protocol.time_unit,
-        "minimize": protocol.minimized is not None,
-    }

@@ -46,26 +46,21 @@ def _background(schema: Schema, frame: pd.DataFrame, name: Hashable) -> Any:
 def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> dict[str, Any]:
     """The table's options, with the model's own state and groups where none are given."""
     from ..model._estimator import fitted
-    from . import _design
+    from ..transitions._arguments import arguments
     from ._inputs import group_columns, missing_codes
 
     schema = fitted(model).schema
-    state, groups = (
-        given["state"] or [column.name for column in schema.own_columns],
-        group_columns(given["group"], frame) or schema.grouping.names,
-    )
+    own = arguments(schema)
+    state, groups = given["state"] or own["state"], group_columns(given["group"], frame) or own["group"]
     as_fitted = {
         "state": state,
         "group": groups,
         "background": {name: _background(schema, frame, name) for name in groups} or None,
-        "categorical": [c.name for c in schema.columns if c.levels is not None and c.name in state],
-        "impute": "carry"
-        if schema.protocol.carries
-        else "median"
-        if schema.columns[0].fill is not None
-        else None,
-        **_design.as_fitted(schema.protocol),
-        "scale_within_groups": [c.name for c in schema.columns if c.scaled_within_groups and c.name in state],
+        **{
+            role: [name for name in own[role] if name in state]
+            for role in ("categorical", "scale_within_groups")
+        },
+        **{role: own[role] or None for role in ("impute", "lags", "available", "time_unit", "minimize")},
     }
     missing = missing_codes(given["missing"], frame, [*state, given["reward"]])
     for column in schema.columns:

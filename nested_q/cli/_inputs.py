@@ -7,7 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import pandas as pd
@@ -214,9 +214,13 @@ def _approximators(names: Sequence[str], options: dict[str, Any]) -> dict[str, A
     return approximators
 
 
-def data_and_models(
-    approximators: list[str], table: Path, **options: Any
-) -> tuple[Transitions, dict[str, NFQI]]:
+class Study(NamedTuple):
+    data: Transitions
+    models: dict[str, NFQI]
+    propensities: pd.Series | None
+
+
+def study(approximators: list[str], table: Path, propensity: str | None = None, **options: Any) -> Study:
     models = {name: NFQI(one) for name, one in _approximators(approximators, options).items()}
     options["horizon"] = options.pop("stages")
     settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
@@ -224,11 +228,12 @@ def data_and_models(
         model.set_params(**settings)
         if name != "auto":  # That chooses a class to suit them.
             check_settings(model.get_params(deep=False))
-    frame = read_decisions(table, options)
+    frame = read_decisions(table, options, also=[propensity], measured=[propensity])
     data = transitions(frame, **options)
     levels = dict(reversed(data.schema.levels))
     rules = [
         (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))
         for action, column, comparison, value in settings["forbid"]
     ]
-    return data, {name: model.set_params(forbid=rules or None) for name, model in models.items()}
+    models = {name: model.set_params(forbid=rules or None) for name, model in models.items()}
+    return Study(data, models, None if propensity is None else pick(frame, propensity))

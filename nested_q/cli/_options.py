@@ -24,6 +24,11 @@ def names(_context: click.Context, _option: click.Parameter, value: str | None) 
     return None if value is None else [name.strip() for name in value.split(",")]
 
 
+def approximators(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    given = [name for value in values for name in names(context, option, value) or ()]
+    return [click.Choice([*APPROXIMATORS, "factored"])(name, option, context) for name in given]
+
+
 def with_options(*options: Decorator) -> Decorator:
     return lambda command: reduce(lambda decorated, option: option(decorated), reversed(options), command)
 
@@ -166,6 +171,9 @@ model_options = with_options(
         metavar="[on|off|PROBABILITY]",
         callback=_support,
         help="Keep to actions that the log supports. Without it, a fit warns of those that it does not.",
+    ),
+    click.option(
+        "--rule-depth", type=click.IntRange(1), help="Make the policy a tree of at most this depth."
     ),
     click.option("--max-iter", type=click.IntRange(1), help="The most iterations."),
     seed_option,

@@ -79,6 +79,8 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
         sections.append(
             f"Share of rows where the log supports no action, so that usual care decides\n{lacking}"
         )
+    if model.rule_depth:
+        sections.append(str(model))
     if model.dynamics_error_ is not None:
         errors = model.dynamics_error_.to_string(index=False, float_format="{:.3g}".format)
         sections.append(f"Error of the dynamics on held-out episodes, and of a constant (baseline)\n{errors}")

@@ -29,10 +29,10 @@ def different_rules(approximator: str, level: float, margin: float, out: Path | 
     _options.check_outputs([out], options["table"])
     from .._tables.writing import write_table
     from ..comparison._rules import check_question
-    from ._inputs import data_and_models
+    from ._inputs import study
     from ._report import with_group_columns
 
-    data, models = data_and_models([approximator], **options)
+    data, models, _ = study([approximator], **options)
     check_question(models[approximator].get_params(deep=False), level, margin)
     result = nq.different_rules(models[approximator].fit(data), data, level=level, margin=margin)
     click.echo(result)

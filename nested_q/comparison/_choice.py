@@ -67,7 +67,7 @@ def choose_model(data: Transitions, **settings: Any) -> Choice:
     require_transitions(data)
     direct = NFQI(approximator("gp"), support=True).set_params(**settings)
     check_settings(direct.get_params(deep=False))
-    if obstacle := _obstacle(direct, data):
+    if obstacle := obstacle_to_factoring(direct, data):
         return Choice(direct.fit(data), f"FactoredModel does not suit {obstacle}")
     factored = clone(direct).set_params(approximator=FactoredModel())
     try:
@@ -82,7 +82,7 @@ def choose_model(data: Transitions, **settings: Any) -> Choice:
     return Choice((direct if lead > _REFUTING else factored).fit(data), reason, lead)
 
 
-def _obstacle(model: NFQI, data: Transitions) -> str | None:
+def obstacle_to_factoring(model: NFQI, data: Transitions) -> str | None:
     obstacles = {
         "single decisions": model.gamma == 0 or data.terminals[data.usable].all(),
         "stages": model.horizon is not None,

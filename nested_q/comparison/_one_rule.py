@@ -15,6 +15,7 @@ from .._fqi.bellman import debiased
 from .._fqi.qfunction import chunks
 from .._fqi.setup import effective_horizon
 from .._fqi.stopping import default_max_iter
+from .._fqi.visits import Logged, places_of, visits
 from .._tables.columns import plain
 from .._tables.labels import label_array
 from .._utils.arrays import Array, Codes, Flags
@@ -23,7 +24,6 @@ from ..model._fitted import Fitted, States
 from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._episodes import discounts_of, weights_of
-from ._visits import Logged, visits
 
 _BAND_ROWS = 256
 """At random, since even steps could meet one stage of the episodes only. More add little to a band."""
@@ -59,18 +59,6 @@ class Loss(NamedTuple):
 
 def _without_rounding(differences: Array, q: Array) -> Array:
     return np.where(np.abs(differences) > _ROUNDING * np.abs(q).max(), differences, 0.0)
-
-
-def _places(means: Array) -> Array:
-    """Q sums up what matters of a state. Its level and its contrasts count alike, whatever their sizes.
-
-    References:
-        Matching on predicted outcomes: Hansen (2008), The prognostic analogue of the propensity score,
-        Biometrika 95(2).
-    """
-    levels = means.mean(2, keepdims=True)
-    blocks = (block.reshape(len(means), -1) for block in (levels, means - levels))
-    return np.hstack([block / (math.sqrt(block.var(0).sum()) or 1.0) for block in blocks])
 
 
 @dataclass(frozen=True)
@@ -128,7 +116,7 @@ class OneRule:
         parts = [self._choices(distinct[chunk], labels[chunk]) for chunk in chunks(len(distinct))]
         choices = _Choices(*map(np.concatenate, zip(*parts, strict=True)))
         of_row, following = np.split(position.ravel(), [len(data)])
-        reached, places = np.r_[of_row[data.starts], following], _places(choices.means)
+        reached, places = np.r_[of_row[data.starts], following], places_of(choices.means)
         if data.schema.has_stages:
             places = np.c_[places, _STAGES_APART * distinct[:, -1]]
 

@@ -1,43 +1,20 @@
-"""A comparison as one HTML page, with no scripts and no outside files."""
+"""A comparison as one HTML page."""
 
 from __future__ import annotations
 
-import base64
-import io
 import os
-from collections.abc import Callable
+from functools import partial
 from html import escape
-from typing import Any
-
-from matplotlib.figure import Figure
 
 from .. import plots
-from .._utils.files import replacing
 from .._utils.html import captioned
 from ..errors import NearTieWarning
+from ..plots._html import picture, write_page
 from ..plots._results import of_group
 from ._sections import Findings, failures, first_notes, score_sections, value_sections
 
-_HEAD = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>Comparison of models</title>
-<style>
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
-h2 { margin-top: 2.5rem; border-bottom: 1px solid #ccc }
-div { overflow-x: auto }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
-th, td { padding: .25rem .55rem; text-align: right; border-bottom: 1px solid #e4e4e4 }
-tr > :first-child { text-align: left }
-img { width: 29rem; max-width: 100%; margin-top: 1rem }
-dl { display: grid; grid-template-columns: max-content 1fr; gap: .3rem 1rem }
-dt { font-weight: 600 }
-dd { margin: 0 }
-</style>
-<h1>Comparison of models</h1>
-<p>Every model was fitted on the same folds, and scored on the episodes held out. A lower error means a more
-accurate Q. It does not show that a policy is better than current practice:
+_INTRODUCTION = """<p>Every model was fitted on the same folds, and scored on the episodes held out.
+A lower error means a more accurate Q. It does not show that a policy is better than current practice:
 for that, see its value.</p>"""
 
 _COLUMNS = {
@@ -56,14 +33,6 @@ _COLUMNS = {
 }
 
 
-def _picture(plot: Callable[..., Any], result: Findings, group: Any) -> str:
-    figure, stream = Figure(figsize=(5, 3.4), layout="constrained"), io.BytesIO()
-    title = plot(result, group, ax=figure.subplots()).get_title()
-    figure.savefig(stream, format="png", dpi=160)
-    encoded = base64.b64encode(stream.getvalue()).decode()
-    return f'<img alt="{escape(title)}" src="data:image/png;base64,{encoded}">'
-
-
 def _warnings(result: Findings) -> list[str]:
     notes = first_notes(result)
     is_tie = notes["kind"] == NearTieWarning.__name__
@@ -80,7 +49,7 @@ def _warnings(result: Findings) -> list[str]:
 
 
 def write(result: Findings, path: str | os.PathLike[str]) -> None:
-    parts = [_HEAD, *(f"<p><strong>{escape(failure)}</strong></p>" for failure in failures(result))]
+    parts = [_INTRODUCTION, *(f"<p><strong>{escape(failure)}</strong></p>" for failure in failures(result))]
     for (group, best), (caption, table) in zip(result.best.items(), score_sections(result), strict=True):
         close = table.index[table["excess"] <= 2 * table["excess_se"]].drop(best, errors="ignore")
         verdict = f"Lowest error: {best}."
@@ -89,7 +58,7 @@ def write(result: Findings, path: str | os.PathLike[str]) -> None:
         parts += [
             f"<h2>{escape(str(group))}</h2><p><strong>{escape(verdict)}</strong></p>",
             captioned(caption, table, most_rows=None),
-            *(_picture(plot, result, group) for plot in (plots.comparison, plots.calibration)),
+            *(picture(partial(plot, result, group)) for plot in (plots.comparison, plots.calibration)),
             captioned(
                 "Share of held-out states where two models recommend the same action",
                 of_group(result.agreement, group)[1],
@@ -105,5 +74,4 @@ def write(result: Findings, path: str | os.PathLike[str]) -> None:
         *(f"<dt>{name}</dt><dd>{text}</dd>" for name, text in _COLUMNS.items()),
         "</dl>",
     ]
-    with replacing(path) as stream:
-        stream.write("\n".join(parts).encode())
+    write_page(path, "Comparison of models", parts)

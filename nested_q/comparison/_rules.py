@@ -74,6 +74,8 @@ def check_question(settings: Mapping[str, Any], level: float, margin: float) -> 
             f"scheme={settings['scheme']!r} forces one rule on all groups, so it cannot tell whether they "
             "need different ones. Fit with scheme='joint'."
         )
+    if settings["rule_depth"]:
+        raise ValueError("This question is about the groups' best policies, not trees. Use rule_depth=None.")
     if settings["pessimism"]:
         raise ValueError(
             "With pessimism, Q is a cautious value that is lower where data are few, so it differs between "

@@ -1,4 +1,4 @@
-"""A fit's whole working state on disk, so that it can go on after an interruption."""
+"""The whole working state of a fit or an analysis on disk, so that it can go on after an interruption."""
 
 from __future__ import annotations
 
@@ -20,8 +20,6 @@ from .._fqi.resources import resolve_device
 from .._utils.files import check_writable, replacing
 from ..errors import FitWarning, ModelFileError
 from ..transitions import Transitions
-from ._fitting import Fitting
-from ._induction import Induction
 from ._settings_json import fingerprint
 
 _MAGIC = b"nested-q checkpoint\n"
@@ -49,7 +47,7 @@ class Checkpoint:
     def _sign(self, stream: BinaryIO) -> bytes:
         return hashlib.file_digest(stream, lambda: hmac.new(self._key, digestmod="sha256")).digest()  # type: ignore[call-overload]
 
-    def read(self) -> Fitting | Induction | None:
+    def read(self) -> Any:
         if not self._path.exists():
             return None
         with self._path.open("rb") as stream:
@@ -79,12 +77,15 @@ class Checkpoint:
         )
         self._device = begun
 
-    def write_if_due(self, fitting: Fitting | Induction) -> None:
-        if (start := time.monotonic()) < self._due:
-            return
+    def write_if_due(self, work: object) -> None:
+        if time.monotonic() >= self._due:
+            self.write(work)
+
+    def write(self, work: object) -> None:
+        start = time.monotonic()
         with replacing(self._path) as stream:
             stream.write(_MAGIC + bytes(self._signature) + f"{self._device}\n".encode())
-            torch.save(fitting, stream, cloudpickle, pickle_protocol=5)
+            torch.save(work, stream, cloudpickle, pickle_protocol=5)
             stream.seek(len(_MAGIC) + self._signature)
             signature = self._sign(stream)
             stream.seek(len(_MAGIC))

@@ -20,8 +20,10 @@ from .._fqi.constraints import Rules
 from .._fqi.loop import fitting_context
 from .._fqi.resources import resolve_device
 from .._fqi.stopping import Step
+from .._rules import leaves
 from .._tables.labels import one_each
 from .._tables.schema import Schema
+from ..approximators._checks import check_level
 from ..approximators.base import Approximator, Parameter
 from ..errors import FitWarning
 from ..posterior import Posterior, _arviz
@@ -33,6 +35,7 @@ from . import _storage
 from ._checkpoint import Checkpoint
 from ._coefficients import coefficient_table
 from ._diagnostics import diagnose
+from ._distillation import distilled
 from ._fitted import Fitted
 from ._fitting import Fitting, HistoryRecord, set_up
 from ._induction import Induction
@@ -79,6 +82,8 @@ class NFQI(BaseEstimator):
             here, and in at least five similar rows. Where there is none, it defers to usual care's likeliest.
             With True, a `FactoredModel` that finds no clear gain keeps to the commonest actions.
             None warns of recommendations that lack support, and False does not.
+        rule_depth: Make the policy a tree of at most this depth for each group and stage, the one that loses
+            the least of the fitted Q. Printing the model then gives it in words, and `leaves` as a table.
         tol: Stop within this distance of the fixed point. The unit is the reward's standard deviation, or
             ten posterior standard deviations of a state's value where that is more.
         max_iter: The most iterations per phase; None allows 20 / (1 − gamma) + 50, up to 5,000,
@@ -113,6 +118,7 @@ class NFQI(BaseEstimator):
         pessimism: float = 0.0,
         forbid: Rules | None = None,
         support: bool | float | None = None,
+        rule_depth: int | None = None,
         tol: float = 0.01,
         max_iter: int | None = None,
         seed: int | None = 0,
@@ -131,6 +137,7 @@ class NFQI(BaseEstimator):
         self.pessimism = pessimism
         self.forbid = forbid
         self.support = support
+        self.rule_depth = rule_depth
         self.tol = tol
         self.max_iter = max_iter
         self.seed = seed
@@ -172,11 +179,12 @@ class NFQI(BaseEstimator):
                     fitting.advance(report, one_step=bool(callbacks))
                     if saved:
                         saved.write_if_due(fitting)
-        self._fit = replace(so_far, history=pd.DataFrame(fitting.history))
+            fit = replace(so_far, history=pd.DataFrame(fitting.history))
+            self._fit = distilled(fit, data, settings["rule_depth"]) if settings["rule_depth"] else fit
         if saved:
             saved.remove()
         # Diagnose.
-        diagnose(self._fit, data, given)
+        diagnose(fit, data, given)
         for caution in dict.fromkeys(fitting.cautions):
             warnings.warn(caution, FitWarning, stacklevel=2)
         return self
@@ -205,8 +213,10 @@ class NFQI(BaseEstimator):
         return replace(prior.posterior(*parsed), method="draws from the prior")
 
     def __str__(self) -> str:
-        """The settings, the terms and the priors."""
+        """The settings, the terms and the priors; or, once a rule is fitted, that."""
         fit = getattr(self, "_fit", None)
+        if fit and fit.leaves:
+            return leaves.words(fit.leaves, fit.schema)
         return "\n\n".join([repr(self), *describe(fit.settings if fit else self.get_params(deep=False), fit)])
 
     @contextmanager
@@ -343,6 +353,13 @@ class NFQI(BaseEstimator):
         """
         return coefficient_table(fitted(self), level)
 
+    def leaves(self, level: float = 0.9) -> pd.DataFrame:
+        """With `rule_depth`: each leaf's condition and action, what was done there, and the contrast."""
+        check_level(level)
+        if not (fit := fitted(self)).leaves:
+            raise ValueError("This model's policy is no tree. Fit it with rule_depth=3.")
+        return leaves.table(fit.leaves, fit.schema, level)
+
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
         return fitted(self).q.parameters(self.actions_)
 
@@ -373,6 +390,14 @@ def fitted(model: NFQI) -> Fitted:
     """For the other packages. Raises scikit-learn's NotFittedError before a fit."""
     check_is_fitted(model)
     return model._fit
+
+
+def as_rule(model: NFQI, data: Transitions, depth: int) -> NFQI:
+    """What a fit to the same data with this `rule_depth` gives, without that fit."""
+    rule = copy(model).set_params(rule_depth=depth)
+    with fitting_context():
+        rule._fit = distilled(fitted(model), staged(data, model.horizon), depth)
+    return rule
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence[type] = ()) -> NFQI:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
 from .._fqi.unlogged import serving
+from .._rules.leaves import Leaf, narrow
 from .._tables.columns import listed
 from .._tables.frames import positions
 from .._tables.groups import Grouping
@@ -49,6 +50,8 @@ class Fitted:
     history: pd.DataFrame
     dynamics_error: pd.DataFrame | None
     trained_on: Fingerprints
+    leaves: tuple[Leaf, ...] = ()
+    """With `rule_depth`, they decide which action is allowed."""
 
     @property
     def maximum(self) -> Maximum:
@@ -120,6 +123,8 @@ class Fitted:
 
     def posterior(self, states: Array, groups: Codes, index: pd.Index) -> Posterior:
         draws, allowed = self.draws(states, groups).cpu().numpy(), self.q.allowed(states, groups)
+        if self.leaves:
+            allowed = narrow(self.leaves, self.q, states, groups, allowed)
         return Posterior(draws, index, self.method, label_array(self.schema.actions), allowed)
 
     def posterior_chunks(self, states: States) -> Iterator[tuple[slice, Posterior]]:

@@ -81,8 +81,9 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     require_choice("backup", settings["backup"], tuple(MAXIMA))
     if settings["draws"] is not None:
         check_draws(settings["draws"])
-    if settings["max_iter"] is not None:
-        require_counts(max_iter=settings["max_iter"])
+    require_counts(
+        **{name: settings[name] for name in ("max_iter", "rule_depth") if settings[name] is not None}
+    )
     if settings["seed"] is not None:
         require_number("seed", settings["seed"], "None or a whole number from 0", 0, kind=Integral)
     if (q_range := settings["q_range"]) is not None and not (

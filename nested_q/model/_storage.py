@@ -21,6 +21,7 @@ from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
 from .._fqi.schemes import as_fitted, phases
 from .._fqi.support import Support, least_propensity
+from .._rules.leaves import Leaf
 from .._tables.actions import ActionColumn
 from .._tables.groups import GroupColumn, Grouping
 from .._tables.protocol import Protocol
@@ -37,6 +38,7 @@ VERSION = 2
 _MANIFEST = "manifest.json"
 MAX_UNPACKED = 8 * 10**9
 _MAX_MANIFEST = 10**8
+_ABSENT_IN_FORMAT_1 = {"support": None, "horizon": None, "share_stages": False, "rule_depth": None}
 
 
 def _check_size(manifest: int, total: int) -> None:
@@ -97,6 +99,7 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
         "protocol": encode(asdict(schema.protocol)),
         "ignores_background": q.grouping != schema.grouping,
         "draws": q.n_draws,
+        "leaves": encode(fit.leaves),
         "history": fit.history.to_dict("list"),
         "dynamics_error": None if dynamics_error is None else encode(dynamics_error.to_dict("list")),
         "arrays": list(arrays),
@@ -152,7 +155,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         for name in dict.fromkeys(manifest["arrays"])
     }
     settings = decode(manifest["settings"], classes)
-    settings = {"support": None, "horizon": None, "share_stages": False} | settings  # Format 1 has none.
+    settings = _ABSENT_IN_FORMAT_1 | settings
     schema = Schema(
         columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
         actions=decode(manifest["actions"], ()),
@@ -202,4 +205,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     history = pd.DataFrame(manifest["history"])
     if not history["chosen"].any():
         raise ModelFileError("Its history is damaged.")
-    return Fitted(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on)
+    leaves = tuple(map(Leaf.from_plain, decode(manifest.get("leaves", []), ())))
+    if bool(leaves) != bool(settings["rule_depth"]):
+        raise ModelFileError("Its rule is damaged.")
+    return Fitted(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on, leaves)

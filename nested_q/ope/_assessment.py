@@ -6,9 +6,11 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+import joblib
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
@@ -104,46 +106,89 @@ def assess(
     """
     require_transitions(data)
     policies = [as_function(one) for one in ((policy,) if against is None else (policy, against))]
-    fixed, is_learned = [one for one in policies if not is_unfitted(one)], is_unfitted(policies[0])
+    is_learned = is_unfitted(policies[0])
     gamma = gamma_of(policies[0]) if gamma is None else gamma
     if folds is None:
-        folds = 2 if len(fixed) == len(policies) else 3
-    check_gamma(gamma)
-    check_level(level)
-    require_number("folds", folds, "a whole number of at least 2", 2, kind=Integral)
-    given, (data, horizon) = data, for_stages(data, [*policies, behavior], horizon)
-    steps = choose_horizon(data, horizon, extrapolate=True)
-    for one in fixed:
-        _warnings.of_training_episodes(one, data)
-    propensities = None
-    if behavior is not None:
-        log, logging = _behavior.logged_propensities(behavior, data)
-        _warnings.of_wrong_propensities(log, logging)
-        propensities = logging.propensities
-
-    tests = subject_folds(data, folds, seed)
-    crossing = Crossing(data, tests, known_actions(data, fixed), float(gamma), steps, seed)
-    terms: list[list[Terms]] = [[] for _ in range(1 + len(policies))]
+        folds = 3 if any(map(is_unfitted, policies)) else 2
+    trial = Trial(data, policies, behavior, gamma, horizon, folds, level, seed)
+    terms: list[list[Terms]] = []
     cautions: dict[str, warnings.WarningMessage] = {}
     models: list[NFQI] = []
-    for number in tqdm(crossing.numbers, leave=False, disable=None if progress is None else not progress):
-        fold, train = crossing.fold(number), take(given, ~tests[number])
-        chosen = [_learned(one, train, cautions) for one in policies]
+    for number in tqdm(trial.numbers, leave=False, disable=None if progress is None else not progress):
+        chosen = [_learned(one, trial.training_part(number), cautions) for one in policies]
         models += [chosen[0].model] if is_learned else []
-        for own, valued in zip(terms, [None, *chosen], strict=True):
-            own.append(crossing.terms(fold, valued, propensities))
+        terms.append(trial.terms(number, chosen))
     for caution in cautions.values():
         warnings.warn(f"In a fold's fit: {caution.message}", caution.category, stacklevel=2)
-
-    usual, first, *second = terms
-    gains, markov = crossing.gains(first, usual, *second), check_markov(data, seed=seed)
-    baseline = "usual care" if against is None else "the other policy"
-    verdict = _verdict.table(data, gains, markov, baseline, level)
     whose = f"the policies learned without each of {folds} folds" if is_learned else "the policy"
-    verdict.attrs = estimand(f"{whose}, less that of {baseline},", gamma, steps)
-    return Assessment(
-        verdict, markov, models, level, {data.group_labels[code]: gain for code, gain in gains.items()}
-    )
+    return trial.conclude(terms, models, whose, against=None if against is None else 1)
+
+
+class Trial:
+    """An assessment's steps: its folds can be worked apart, and with policies that are chosen in any way."""
+
+    def __init__(
+        self,
+        data: Transitions,
+        policies: Sequence[Any],
+        behavior: Any,
+        gamma: float,
+        horizon: int | None,
+        folds: int,
+        level: float,
+        seed: int,
+    ) -> None:
+        """`policies` are functions, fitted or not, like those that will be valued."""
+        check_gamma(gamma)
+        check_level(level)
+        require_number("folds", folds, "a whole number of at least 2", 2, kind=Integral)
+        self._given, self._gamma, self._level, self._seed = data, float(gamma), level, seed
+        self._data, horizon = for_stages(data, [*policies, behavior], horizon)
+        self.steps = choose_horizon(self._data, horizon, extrapolate=True)
+        fixed = [one for one in policies if not is_unfitted(one)]
+        for one in fixed:
+            _warnings.of_training_episodes(one, self._data)
+        self._propensities = None
+        if behavior is not None:
+            log, logging = _behavior.logged_propensities(behavior, self._data)
+            _warnings.of_wrong_propensities(log, logging)
+            self._propensities = logging.propensities
+        self._tests, actions = subject_folds(data, folds, seed), known_actions(self._data, fixed)
+        self._crossing = Crossing(self._data, self._tests, actions, self._gamma, self.steps, seed)
+        self.numbers = self._crossing.numbers
+
+    @property
+    def behavior_digest(self) -> str:
+        return joblib.hash(self._propensities)
+
+    def training_part(self, number: int) -> Transitions:
+        return take(self._given, ~self._tests[number])
+
+    def terms(self, number: int, policies: Sequence[PolicyLike]) -> list[Terms]:
+        """Of each policy in one fold, and last of usual care."""
+        fold = self._crossing.fold(number)
+        return [self._crossing.terms(fold, one, self._propensities) for one in (*policies, None)]
+
+    @cached_property
+    def _markov(self) -> pd.DataFrame:
+        return check_markov(self._data, seed=self._seed)
+
+    def conclude(
+        self,
+        terms: Sequence[Sequence[Terms]],
+        models: list[NFQI],
+        whose: str,
+        own: int = 0,
+        against: int | None = None,
+    ) -> Assessment:
+        """From each fold's `terms`, for the policy at the place `own`."""
+        places = (own, -1) if against is None else (own, -1, against)
+        gains = self._crossing.gains(*([fold[place] for fold in terms] for place in places))
+        baseline = "usual care" if against is None else "the other policy"
+        verdict = _verdict.table(self._data, gains, self._markov, baseline, self._level)
+        verdict.attrs = estimand(f"{whose}, less that of {baseline},", self._gamma, self.steps)
+        by_label = {self._data.group_labels[code]: gain for code, gain in gains.items()}
+        return Assessment(verdict, self._markov, models, self._level, by_label)
 
 
 def _learned(policy: Any, train: Transitions, cautions: dict[str, warnings.WarningMessage]) -> Any:

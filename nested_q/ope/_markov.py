@@ -38,10 +38,16 @@ class _Named(NamedTuple):
     names: list[Any]
 
 
+def _owners(data: Transitions) -> list[Any]:
+    """The column behind each input."""
+    return [column.name for column in data.schema.columns for _ in range(len(column.indicated) or 1)]
+
+
 def _histories(data: Transitions, inputs: Array) -> _Named:
     """The last value and the mean so far, of each input, each action and the reward."""
-    owners = [column.name for column in data.schema.columns for _ in range(len(column.indicated) or 1)]
-    owners += ["action"] * len(data.action_labels) + ["reward"]
+    decision, *others = (column.name for column in data.schema.action_columns)
+    owners = _owners(data) + ["action" if others else decision] * len(data.action_labels)
+    owners.append(data.schema.protocol.reward)
     values = np.c_[
         inputs, indicators(data.actions, len(data.action_labels)), data.rewards - data.rewards.mean()
     ]
@@ -58,7 +64,7 @@ def _next_states(data: Transitions, view: learning.View) -> _Named:
         for column, levels in zip(representation.discrete, representation.levels, strict=True)
         for _ in levels
     ]
-    owners = [column.name for column in columns for _ in range(len(column.indicated) or 1)]
+    owners = _owners(data)
     names += [
         "next state" if representation.is_reduced else f"next {owners[direction.argmax()]}"
         for direction in representation.projection.T

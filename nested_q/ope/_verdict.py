@@ -67,7 +67,7 @@ def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict
     if len(confounding):
         reasons.append(
             f"But the history of {listed(confounding)} predicts both the action and what follows, so the "
-            "estimate is confounded, however many episodes there are. Add that history to the state."
+            "estimate is confounded, however many episodes there are. Add that history, with lags= (--lags)."
         )
     elif len(helping):
         reasons.append(f"The state is not Markov, which may bias this: add the history of {listed(helping)}.")

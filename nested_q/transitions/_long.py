@@ -92,7 +92,11 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         carries=roles.impute == "carry",
         available=available,
         weight=kinds,
-        minimized=roles.reward if roles.minimize else None,
+        reward=roles.reward,
+        minimize=bool(roles.minimize),
+        terminal=roles.terminal,
+        subject=roles.subject,
+        next_state=tuple(roles.next_state or ()),
         unmeasured=states.unmeasured,
     )
     schema = Schema(

@@ -35,6 +35,20 @@ class Visits(NamedTuple):
     has_ended: bool
 
 
+def places_of(means: Array) -> Array:
+    """From (state, function, action) means of Q, which sums up what matters of a state.
+
+    Its level and its contrasts count alike, whatever their sizes.
+
+    References:
+        Matching on predicted outcomes: Hansen (2008), The prognostic analogue of the propensity score,
+        Biometrika 95(2).
+    """
+    levels = means.mean(2, keepdims=True)
+    blocks = (block.reshape(len(means), -1) for block in (levels, means - levels))
+    return np.hstack([block / (math.sqrt(block.var(0).sum()) or 1.0) for block in blocks])
+
+
 def _matches(places: Array, actions: Codes, logged: Logged) -> tuple[csr_array, csr_array]:
     """Two factors of the (state, row) matches. Equal rows are matched together, however many they are."""
     near, members, n_points = [], [], 0

@@ -1,0 +1,108 @@
+"""The report's pictures."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import PercentFormatter
+
+from .._tables.labels import as_text
+from .._utils.arrays import Array
+from ..plots._style import COLOURS, add_legend, add_title, literal, palette
+
+_GREY = "0.7"
+_BELOW: dict[str, Any] = {"loc": "outside lower center", "frameon": False, "fontsize": "small"}
+
+
+def height(lines: int) -> float:
+    return 1.7 + 0.26 * lines
+
+
+def _label_rows(ax: Axes, labels: Sequence[Any]) -> None:
+    ax.set_yticks(
+        range(len(labels)),
+        [literal(textwrap.shorten(as_text(one), 34, placeholder="…")) for one in labels],
+        size="small",
+    )
+    ax.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def _legend_below(ax: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    ax.figure.legend(handles, labels, ncols=len(labels), **_BELOW)
+
+
+def gains(verdicts: Mapping[str, pd.DataFrame], level: float, *, ax: Axes) -> None:
+    for shift, colour, table in zip((-0.15, 0.15), COLOURS, verdicts.values(), strict=False):
+        rows, colours = np.arange(len(table)) + shift, np.where(table["supported"], colour, _GREY).tolist()
+        ax.hlines(rows, table["lower"], table["upper"], colors=colours)
+        ax.scatter(table["gain"], rows, c=colours, zorder=3)
+    ax.axvline(0, color="black", linewidth=0.8)
+    _label_rows(ax, list(table["group"]))
+    labels = [*verdicts, *["unsupported"] * any(not one["supported"].all() for one in verdicts.values())]
+    _legend_below(
+        ax, [Line2D([], [], color=one, marker="o") for one in (*COLOURS[:2], _GREY)][: len(labels)], labels
+    )
+    add_title(ax, f"Gain over usual care, with {100 * level:g}% intervals")
+
+
+def departures(leaves: pd.DataFrame, labels: Sequence[str], name: str, *, ax: Axes) -> None:
+    agreeing, rows = leaves["share"] * leaves["followed"], np.arange(len(leaves))
+    bars = (
+        ax.barh(rows, agreeing, color=COLOURS[0]),
+        ax.barh(rows, leaves["share"] - agreeing, left=agreeing, color=COLOURS[1]),
+    )
+    _label_rows(ax, labels)
+    ax.xaxis.set_major_formatter(PercentFormatter(1, 0))
+    _legend_below(ax, bars, ["done as the rule says", "done otherwise"])
+    add_title(ax, textwrap.fill(f"{name}: share of decisions", 36))
+
+
+def losses(table: pd.DataFrame, level: float, *, ax: Axes) -> None:
+    ax.hlines(range(len(table)), table["lower"], table["upper"], color=COLOURS[0])
+    ax.plot(table["loss"], range(len(table)), "o", color=COLOURS[0])
+    ax.axvline(0, color="black", linewidth=0.8)
+    _label_rows(ax, list(table.index))
+    ax.set_xlabel(f"with {100 * level:g}% intervals")
+    add_title(ax, "Loss under the background's policy")
+
+
+def overlap(propensities: Mapping[Any, Array], *, ax: Axes) -> None:
+    lines = [
+        ax.ecdf(own, color=colour)
+        for own, colour in zip(propensities.values(), palette(len(propensities)), strict=True)
+    ]
+    add_legend(ax, lines, list(map(as_text, propensities)))
+    ax.set(xlim=(0, 1), xlabel="its probability under usual care", ylabel="share of decisions at or below")
+    add_title(ax, "How usual the recommended action is")
+
+
+def sensitivity(bounds: pd.DataFrame, *, ax: Axes) -> None:
+    by_group = dict(iter(bounds.groupby("group", sort=False)))
+    bands = [
+        ax.fill_between(own["odds_ratio"], own["lower"], own["upper"], color=colour, alpha=0.3, linewidth=0)
+        for own, colour in zip(by_group.values(), palette(len(by_group)), strict=True)
+    ]
+    ax.axhline(0, color="black", linewidth=0.8)
+    add_legend(ax, bands, list(map(as_text, by_group)), loc="upper left")
+    ax.set(xlabel="odds ratio of a hidden confounder", ylabel="gain")
+    add_title(ax, "What the gain could be under confounding")
+
+
+def cross_fitting(classes: Sequence[str], *, ax: Axes) -> None:
+    """The last class is that of the fit to all the data."""
+    folds = len(classes) - 1
+    for row, name in enumerate(classes):
+        is_held_out = np.arange(folds) == row
+        ax.barh(row, 0.96, left=np.arange(folds), color=np.where(is_held_out, COLOURS[1], COLOURS[0]))
+        ax.text(folds + 0.05, row, literal(name), va="center", size="small")
+    _label_rows(ax, [*(f"fold {number + 1}" for number in range(folds)), "final"])
+    ax.set(xlim=(0, 1.6 * folds), xticks=[], frame_on=False)
+    handles = [Line2D([], [], color=colour, linewidth=6) for colour in COLOURS[:2]]
+    _legend_below(ax, handles, ["patients who choose the policy", "patients who judge it"])
+    add_title(ax, "Cross-fitting, and the class that each fit chose")

@@ -1,0 +1,86 @@
+"""`nested-q analyze`."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import click
+
+import nested_q as nq
+
+from . import _options
+
+
+@click.command()
+@_options.table_options
+@click.option("--propensity", metavar="COLUMN", help="The logged action's probability; else it is estimated.")
+@_options.model_options
+@_options.stage_options("--horizon", "--stages")
+@click.option(
+    "--approximator",
+    multiple=True,
+    callback=_options.approximators,
+    metavar="NAME,...",
+    help="Your own candidates. By default all are compared, and one is chosen from the data.",
+)
+@click.option("--folds", type=click.IntRange(2), default=3, help="Of the verdict.")
+@_options.jobs_options
+@click.option("--report", type=Path, metavar="FILE", help="The HTML page to write.")
+@click.option("--out", type=Path, metavar="FILE", help="The model file to write.")
+@click.option(
+    "--rule-out", type=Path, metavar="FILE", help="A model file to write, whose policy is the rule."
+)
+@click.option(
+    "--checkpoint",
+    type=Path,
+    metavar="FILE",
+    help="Keep the work here, and resume from it. By default it lies beside the first output.",
+)
+def analyze(
+    propensity: str | None,
+    approximator: list[str],
+    folds: int,
+    jobs: int,
+    report: Path | None,
+    out: Path | None,
+    rule_out: Path | None,
+    checkpoint: Path | None,
+    level: float,
+    rule_depth: int | None,
+    **options: Any,
+) -> None:
+    """From a TABLE of decisions to a policy, a rule in words, and a verdict on each."""
+    outputs = [path for path in (report, out, rule_out) if path is not None]
+    if checkpoint is None and outputs and not (outputs[0].exists() and not outputs[0].is_file()):
+        checkpoint = outputs[0].with_name(f"{outputs[0].name}.checkpoint")
+    _options.check_outputs([*outputs, checkpoint], options["table"])
+    from ._inputs import study
+
+    with warnings.catch_warnings(record=True) as of_table:
+        warnings.simplefilter("always", nq.DataWarning)
+        data, models, behavior = study(approximator or ["auto"], propensity=propensity, **options)
+    for caught in of_table:
+        warnings.warn(caught.message, stacklevel=1)
+    settings = next(iter(models.values())).get_params(deep=False)
+    settings = {
+        name: value for name, value in settings.items() if value is not None and name != "approximator"
+    }
+    result = nq.analyze(
+        data,
+        candidates=models if approximator else None,
+        rule_depth=rule_depth or 3,
+        behavior=behavior,
+        folds=folds,
+        level=level,
+        n_jobs=jobs,
+        checkpoint=checkpoint,
+        **settings,
+    )
+    result.notes[:0] = [str(one.message) for one in of_table if issubclass(one.category, nq.DataWarning)]
+    click.echo(result)
+    for path, write in ((report, result.report), (out, result.model.save), (rule_out, result.rule.save)):
+        if path is not None:
+            write(path)
+            click.echo(f"Wrote {path}", err=True)

@@ -1,0 +1,60 @@
+"""`nested-q demo --report`: a whole analysis of a simulated sepsis ward, beside the exact values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+
+from ..analysis import analyze
+from ..envs import NestedWard, collect
+from ..model import NFQI
+from ..transitions import Transitions
+
+_WARDS = {"others": NestedWard(), "diabetic": NestedWard(diabetic=True)}
+_EPISODES = {"others": 800, "diabetic": 200}
+_HABIT = NestedWard().habit("mostly right")
+
+
+def simulate(seed: int) -> Transitions:
+    log = collect(_WARDS, _EPISODES, _HABIT, max_steps=NestedWard.STEPS, seed=seed)
+    log = log.rename(columns={f"x{place}": name for place, name in enumerate(NestedWard.STATE)})
+    treatments = list(NestedWard.TREATMENTS)
+    log[treatments] = [[action >> 2, action >> 1 & 1, action & 1] for action in log["action"]]
+    return Transitions.from_frame(
+        log,
+        episode="episode",
+        time="time",
+        state=NestedWard.STATE,
+        next_state=[f"next_x{place}" for place in range(len(NestedWard.STATE))],
+        action=treatments,
+        reward="reward",
+        terminal="terminal",
+        group="group",
+        background="others",
+    )
+
+
+def exact_gain(model: NFQI, group: str, steps: int) -> float:
+    ward = _WARDS[group]
+    actions = [4 * first + 2 * second + third for first, second, third in model.predict(ward.nodes, group)]
+    return ward.value(actions, steps) - ward.value(_HABIT(ward.nodes), steps)
+
+
+def run(seed: int, report: Path, say: Callable[[str], None]) -> None:
+    say("A simulated sepsis ward: 1,000 stays, a fifth diabetic. Discharge pays 1, and death −1.\n")
+    result = analyze(simulate(seed), gamma=NestedWard.GAMMA, seed=seed, n_jobs=2)
+    tables = {
+        name: verdict.set_index("group")[["verdict", "gain", "lower", "upper"]].assign(
+            exact=[exact_gain(model, group, verdict.attrs["horizon"]) for group in verdict["group"]]
+        )
+        for name, model, verdict in (
+            ("policy", result.model, result.verdict),
+            ("rule", result.rule, result.rule_verdict),
+        )
+    }
+    say(f"{result.rule}\n\nThe gain over usual care: from the log alone, with a 90% interval, and exact")
+    say(pd.concat(tables).round(2).to_string(index_names=False))
+    result.report(report)
+    say(f"\nWrote {report}")

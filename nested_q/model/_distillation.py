@@ -1,0 +1,139 @@
+"""From a fitted Q to a small tree for each group and stage, which loses the least of its value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .._fqi.qfunction import chunks
+from .._fqi.setup import effective_horizon
+from .._fqi.visits import Logged, places_of, visits
+from .._rules.leaves import Leaf, fallbacks
+from .._rules.search import Tree, best_tree
+from .._utils.arrays import Array, Codes, Flags
+from ..approximators._blocks import taken
+from ..transitions import Transitions
+from ..transitions._episodes import discounts_of, weights_of
+from ..transitions._transitions import take
+from ._fitted import Fitted
+
+_MOST_ROWS = 8000
+"""For one tree. The smallest leaf then has 160."""
+_ROUNDS, _NEW_SHARE, _HORIZONS = 6, 0.8, 3
+"""The searches, the last tree's part in the next one's visits, and how long it is followed. All set
+on the ward."""
+_OVERRULING = 0.25
+"""What it costs where a leaf's action is not allowed, in multiples of the mean loss of an allowed action.
+Without it, a tree could name an action that is seldom its real one. Set on "two doses" and the ward."""
+
+
+class _Options(NamedTuple):
+    """At some states."""
+
+    states: Array
+    q: Array
+    allowed: Flags
+    otherwise: Codes
+    """What stands in for an action that is not allowed."""
+
+    @classmethod
+    def at(cls, fit: Fitted, states: Array, group: int) -> _Options:
+        groups = np.full(len(states), group)
+        means = [fit.draws(states[own], groups[own]).mean(0).cpu().numpy() for own in chunks(len(states))]
+        allowed = fit.q.allowed(states, groups)
+        return cls(states, np.concatenate(means), allowed, fallbacks(fit.q, states, groups, allowed))
+
+    @property
+    def losses(self) -> Array:
+        """(state, action) of a leaf that names it."""
+        losses = np.where(self.allowed, self.q, -np.inf).max(1, keepdims=True) - self.q
+        cost = _OVERRULING * losses[self.allowed].mean() or 1e-9
+        return np.where(self.allowed, losses, losses[np.arange(len(losses)), self.otherwise, None] + cost)
+
+    def taken(self, named: Codes | int) -> Codes:
+        return np.where(self.allowed[np.arange(len(self.q)), named], named, self.otherwise)
+
+
+def _tree_for_its_own_visits(fit: Fitted, data: Transitions, here: _Options, group: int, depth: int) -> Tree:
+    """A tree's loss is that of its actions, summed over the states that it leads to. A small one that recurs
+    can cost all the gain, so the search is repeated with the visits of the trees so far.
+
+    References:
+        Bastani, Pu and Solar-Lezama (2018), Verifiable reinforcement learning via policy extraction, NeurIPS.
+    """
+    gamma, weights, continues = fit.settings["gamma"], weights_of(data), data.usable & ~data.terminals
+    there = _Options.at(fit, np.r_[data.states[data.starts], data.next_states[continues]], group)
+    places, rows, losses = places_of(np.r_[here.q, there.q][:, None]), data.usable, there.losses
+    logged = Logged(places[: len(data)][rows], data.actions[rows], continues[rows], weights[rows, None])
+    start = (weights[data.starts] / weights[data.starts].sum())[:, None]
+    steps, discounts = (
+        math.ceil(_HORIZONS * effective_horizon(data, gamma)),
+        discounts_of(data, gamma)[continues],
+    )
+    shares, found = np.r_[weights[data.starts], weights[continues]], []
+    shares /= shares.sum()
+    for _ in range(_ROUNDS):
+        tree, named = (
+            best_tree(fit.schema.columns, there.states, -losses * shares[:, None], depth),
+            np.zeros(len(shares), int),
+        )
+        for path, action in tree:
+            named[Leaf(group, 0, path, action).holds(there.states)] = action
+        counts = visits(start, places[len(data) :], there.taken(named), logged, discounts, steps).counts[:, 0]
+        found.append((counts @ losses[np.arange(len(named)), named], tree))
+        shares = (1 - _NEW_SHARE) * shares + _NEW_SHARE * counts / counts.sum()
+    return min(found, key=lambda one: one[0])[1]
+
+
+def _leaves(fit: Fitted, data: Transitions, group: int, stage: int, depth: int) -> Iterator[Leaf]:
+    states, groups, weights = data.states, np.full(len(data), group), weights_of(data)
+    here, gamma = _Options.at(fit, states, group), fit.settings["gamma"]
+    if (
+        stage
+        or not gamma
+        or not (data.usable & ~data.terminals).any()
+        or (gamma == 1 and not data.terminals.any())
+    ):
+        tree = best_tree(fit.schema.columns, states, -here.losses * weights[:, None], depth)
+    else:
+        tree = _tree_for_its_own_visits(fit, data, here, group, depth)
+    for path, action in tree:
+        own = np.flatnonzero((leaf := Leaf(group, stage, path, action)).holds(states))
+        chosen, shares = here.taken(action), weights / (weights[own].sum() or 1.0)
+        contrast = np.zeros(fit.q.n_draws)
+        for part in (own[chunk] for chunk in chunks(len(own))):
+            draws = fit.draws(states[part], groups[part])
+            gains = taken(draws, fit.q.tensor(chosen[part])) - taken(draws, fit.q.tensor(data.actions[part]))
+            contrast += gains.cpu().numpy() @ shares[part]
+        logged = np.bincount(data.actions[own], shares[own], len(data.action_labels))
+        subjects, first = np.unique(data.subjects, return_index=True)
+        yield leaf._replace(
+            share=float(weights[own].sum() / weights.sum()),
+            patients=float(np.average(np.isin(subjects, data.subjects[own]), weights=weights[first])),
+            followed=float(logged[action]),
+            usual=int(logged.argmax()),
+            usual_share=float(logged.max()),
+            overruled=float(shares[own] @ ~here.allowed[own, action]),
+            contrast=tuple(contrast.tolist()),
+        )
+
+
+def distilled(fit: Fitted, data: Transitions, depth: int) -> Fitted:
+    """`data` is as the fit saw it. A group with no rows in a stage gets a tree for the others' states."""
+    rng = np.random.default_rng(fit.settings["seed"])
+    leaves: list[Leaf] = []
+    stages = data.states[:, -1] if fit.q.stages else np.zeros(len(data))
+    for group in range(len(data.group_labels)):
+        for stage in np.unique(stages).astype(int).tolist():
+            own = (stages == stage) & (data.groups == group)
+            rows = np.flatnonzero(own if own.any() else stages == stage)
+            # Whole subjects, so that the share of those who ever reach a leaf stays right.
+            ranks = rng.permutation(data.subjects.max() + 1)[data.subjects[rows]]
+            leaves += _leaves(
+                fit, take(data, np.sort(rows[ranks.argsort()[:_MOST_ROWS]])), group, stage, depth
+            )
+    return replace(fit, settings=fit.settings | {"rule_depth": depth}, leaves=tuple(leaves))
