@@ -22,6 +22,8 @@ CORRECTIONS = 3
 """The cells' effects depend on the values, which depend on them. A further round changes little."""
 _ROUGH = 1e-4
 """Of the largest reward. The loop takes the values from there."""
+_TRIAL_STEPS, _SLACK = 100, 0.5
+"""For which a runaway value is awaited, and the share of the rewards' range that is none yet. Set by hand."""
 
 
 class Process(NamedTuple):
@@ -69,6 +71,22 @@ class Planner:
         """For each row, with its chance of going on."""
         self.smooth_rewards = (self._shares * self._rewards).sum(0)
         """Without the cells' effects."""
+        if self._terms.shape[0] > self._terms.shape[1]:
+            for sign in (1, -1):
+                self._level_runaway_slopes(sign * self.smooth_rewards)
+
+    def _level_runaway_slopes(self, rewards: Array) -> None:
+        """A slope at an outlying anchor can feed its own value. Wherever the best policy would then earn more
+        than any sequence of rewards, the states that it reaches keep only their anchors' levels."""
+        n_terms, n_states = self._terms.shape
+        values, most, is_slope = np.zeros(n_states), 0.0, np.arange(n_terms) % (n_terms // n_states) > 0
+        for _ in range(min(self._max_iter, _TRIAL_STEPS)):
+            q = rewards + self.discounts * self.expected(values)
+            most = max(rewards.max(), 0) + self._gamma * most
+            if len(runaway := np.flatnonzero(q > most + _SLACK * np.ptp(rewards) + 1e-6 * most)):
+                is_reached = np.bincount(self._moves[runaway].indices, minlength=n_terms) > 0
+                self._terms = csr_array(self._terms.multiply(~(is_reached & is_slope)[:, None]))
+            values = q.reshape(n_states, -1).max(1).clip(max=most)
 
     def allow_for_dropout(self, known: Array) -> None:
         """Given the (group, anchor) share of next states that are known. The model saw only those rows go on,

@@ -73,6 +73,8 @@ def _clause(column: StateColumn, cuts: Sequence[Cut]) -> str:
     if column.levels is None:
         values = {kind: sorted(cut.value for cut in cuts if cut.comparison == kind) for kind in _SIGNS}
         values |= {">": values[">"][-1:], "<=": values["<="][:1]}
+        low, high = max(values[">"], default=-np.inf), min(values["<="], default=np.inf)
+        values["!="] = [value for value in values["!="] if low < value <= high]
         return " and ".join(
             f"{column.name} {_SIGNS[kind]} {value:.10g}"
             for kind in (["=="] if values["=="] else values)

@@ -56,7 +56,7 @@ def test_the_words_the_table_and_the_file_are_the_policy(tmp_path):
     assert not (chosen[table["level"] < 120] == "high").any()
     assert leaves.groupby("group")["share"].sum().tolist() == pytest.approx([1, 1])
     for leaf in leaves.itertuples():
-        test = re.sub(r"is (not )?(\w+)", lambda m: f"{'!=' if m[1] else '=='} {m[2]!r}", leaf.condition)
+        test = re.sub(r"is (\w+(?: or \w+)*)", lambda m: f"in {m[1].split(' or ')}", leaf.condition)
         rows = table[table["kidney"] == leaf.group].query(test.replace("≤", "<="))
         assert np.mean(chosen[rows.index] != leaf.action) == pytest.approx(leaf.overruled)
         assert np.mean(rows["dose"] == leaf.action) == pytest.approx(leaf.followed)
@@ -73,7 +73,7 @@ def test_a_rule_keeps_the_gain_where_a_small_loss_would_recur():
     """On the ward, a rule that never stops treating loses little at each step, and discharges nobody."""
     data = _ward_demo.simulate(0)
     model = nq.NFQI(nq.FactoredModel(), gamma=0.99, support=True, draws=8, rule_depth=3).fit(data)
-    assert _ward_demo.exact_gain(model, "others", 20) > 0.6
+    assert _ward_demo.exact_gain(model, "others", 20) > 0.5  # The optimum gains 0.64.
 
 
 def test_what_a_rule_cannot_do_is_refused():

@@ -139,7 +139,7 @@ def test_hidden_glucose_biases_the_gain_and_the_bounds_hold_the_truth():
 def test_the_markov_check_passes_a_simulator_and_names_a_hidden_effect():
     assert sum(check_markov(Dosing().sample(seed))["helps"].any() for seed in range(10)) <= 1
     table = check_markov(HiddenEffect().sample(0))
-    assert table.loc[0, ["column", "predicts", "helps"]].tolist() == ["reward", "reward", True]
+    assert table.loc[0, ["column", "predicts", "helps"]].tolist() == ["rewards", "reward", True]
     assert not table["confounds"].any()
 
 
@@ -165,7 +165,7 @@ def test_a_lagged_effect_is_named_and_withholds_the_verdict_if_it_confounds(habi
 @pytest.mark.filterwarnings("ignore::nested_q.DataWarning")
 def test_past_screens_predict_the_next_in_the_opioid_table(opioid_csv):
     table = check_markov(opioid.transitions(pd.read_csv(opioid_csv)))
-    assert set(table.query("t > 10 and predicts == 'reward'")["column"]) == {"reward", "urine"}
+    assert set(table.query("t > 10 and predicts == 'reward'")["column"]) == {"clean_next_week", "urine"}
 
 
 def test_single_decisions_have_no_history_to_test():
