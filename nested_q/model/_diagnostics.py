@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from ..transitions import Transitions
 from ..transitions._episodes import discounts_of, sampled_rows
 from ..transitions._leakage import leak
 from ..transitions._transitions import take
+from ._carryover import missed_effects
 from ._fitted import Fitted
 
 _RANGE_SLACK = 0.1
@@ -93,6 +95,8 @@ def warn_of_stages(fit: Fitted, data: Transitions, given: Transitions) -> None:
             "dropouts, whose last rewards are left out. If they were not randomized again, name the terminal "
             "column."
         )
+    for message in islice(missed_effects(fit, data), 1):
+        warn(message)
     actions, anywhere = np.fromiter(data.action_labels, dtype=object), data.action_counts().to_numpy() > 0
     for column, level in _named_levels(grouping):
         own = grouping.levels[:, column] == level

@@ -11,6 +11,7 @@ from benchmarks.trials import COLUMNS, EXAMPLES, GRID, Stages
 from nested_q.approximators import HierarchicalLinear
 
 OPPOSITE = Stages(((2, 0), (-2, 0)))
+SMART_FORMULA = "age * action_lag1 + adherence"
 AT_ZERO = {"x": [0.0], "u": [0.0], "v": [0.0]}
 
 
@@ -18,8 +19,10 @@ def transitions(log, **changes):
     return nq.Transitions.from_frame(log, **(COLUMNS | {"state": Stages.STATE} | changes))
 
 
-def linear(**settings):
-    return nq.NFQI(HierarchicalLinear(), **({"gamma": 1, "horizon": 2, "draws": 32} | settings))
+def linear(formula=None, **settings):
+    return nq.NFQI(
+        HierarchicalLinear(formula=formula), **({"gamma": 1, "horizon": 2, "draws": 32} | settings)
+    )
 
 
 def smart(patients=200, seed=0):
@@ -51,7 +54,21 @@ def smart_transitions(long):
 @pytest.fixture(scope="module")
 def fitted_smart():
     data = smart_transitions(long := smart())
-    return long, data, linear().fit(data)
+    return long, data, linear(formula=SMART_FORMULA).fit(data)
+
+
+@pytest.mark.parametrize(
+    ("lags", "cause"), [({"action": 1}, "before it that depends on 'age'"), (None, "contrasts of stage 1")]
+)
+def test_an_effect_that_the_later_stage_misses_is_named(lags, cause):
+    data = transitions(smart(400), state=["age", "adherence"], lags=lags)
+    with pytest.warns(nq.FitWarning, match=cause):
+        assert linear().fit(data).posterior({"age": [2]}, stage=1).contrast("drug", "therapy").mean < 1
+
+
+def test_with_that_product_the_first_contrast_is_right(fitted_smart):
+    contrast = fitted_smart[2].posterior({"age": [2]}, "typical", stage=1).contrast("drug", "therapy")
+    assert contrast.mean == pytest.approx(2, abs=0.4)
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -115,7 +132,9 @@ def test_a_covariate_may_be_blank_before_it_is_measured(fitted_smart):
     long, _, model = fitted_smart
     blank = long.assign(adherence=long["adherence"].where(long["stage"] == 2))
     data = smart_transitions(blank)
-    assert linear().fit(data).posterior(blank).draws == pytest.approx(model.posterior(long).draws, abs=1e-6)
+    assert linear(SMART_FORMULA).fit(data).posterior(blank).draws == pytest.approx(
+        model.posterior(long).draws, abs=1e-6
+    )
     with pytest.raises(nq.DataError, match="'adherence' is missing in every row of some steps"):
         linear(horizon=None).fit(data)
     with pytest.raises(nq.DataError, match=r"'adherence', row 1\b.*missing"):
@@ -192,8 +211,8 @@ def test_an_interrupted_fit_resumes_to_the_same_stages(fitted_smart, tmp_path, m
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        linear().fit(data, callbacks=[interrupt], checkpoint=tmp_path / "work")
-    resumed = linear().fit(data, checkpoint=tmp_path / "work")
+        linear(SMART_FORMULA).fit(data, callbacks=[interrupt], checkpoint=tmp_path / "work")
+    resumed = linear(SMART_FORMULA).fit(data, checkpoint=tmp_path / "work")
     assert resumed.posterior(long).draws == pytest.approx(model.posterior(long).draws)
 
 
@@ -229,7 +248,7 @@ def test_the_planned_end_of_follow_up_is_not_taken_for_a_risk(outcome_at_the_end
 
 def test_the_tools_know_of_stages(fitted_smart):
     _, data, model = fitted_smart
-    result = nq.compare({"linear": linear(), "pooled": linear(scheme="pooled")}, data, folds=2)
+    result = nq.compare({"linear": linear(SMART_FORMULA)}, data, folds=2)
     assert (result.values["value"] > result.values["logged"]).all()
     assert nq.different_rules(model, data).table["loss"].item() < 0.2
     assert model.summary(data).attrs["horizon"] == 2
