@@ -80,3 +80,15 @@ def test_the_command_line_sends_its_fits_to_the_scheduler(address, tmp_path, mon
     pd.testing.assert_frame_equal(
         *(pd.read_csv(f"{n}.csv").drop(columns="seconds") for n in ("serial", "cluster"))
     )
+
+
+@pytest.mark.filterwarnings("ignore::nested_q.FitWarning")
+def test_an_analysis_on_the_cluster_gives_the_serial_verdict(address, monkeypatch):
+    data = trial(trial_table(120))
+    settings = {"gamma": 0.5, "candidates": {"linear": HierarchicalLinear()}, "draws": 8, "folds": 2}
+    serial = nq.analyze(data, **settings)
+    monkeypatch.setattr(HierarchicalLinear, "prepare", None)
+    with on_cluster(address):
+        found = nq.analyze(data, n_jobs=-1, **settings)
+    pd.testing.assert_frame_equal(found.verdict, serial.verdict, rtol=1e-6)
+    assert str(found.rule) == str(serial.rule)
