@@ -128,6 +128,16 @@ def test_files_of_format_version_1_predict_what_they_did(name):
     assert_allclose(np.c_[found.mean, found.sd], expected.filter(regex="^(mean|sd) "), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/fixtures/version-2/*.nq")), ids=lambda path: path.stem
+)
+def test_files_of_format_version_2_predict_what_they_did(path):
+    expected, model = pd.read_csv(path.with_suffix(".csv")), nq.load(path)
+    found = model.posterior(expected)
+    assert_allclose(np.c_[found.mean, found.sd], expected.filter(regex="^(mean|sd) "), atol=1e-4)
+    assert [str(action) for action in model.predict(expected)] == expected["recommended"].tolist()
+
+
 @pytest.mark.parametrize("name", QUICK)
 def test_damage_behind_a_sound_checksum_is_refused_or_gives_a_model_that_works(name, tmp_path):
     rng, refused = np.random.default_rng(0), 0
