@@ -93,11 +93,11 @@ def condition(path: Path, schema: Schema) -> str:
     return " and ".join(_clause(schema.columns[at], cuts) for at, cuts in by_column.items()) or "always"
 
 
-def action_text(label: Any, schema: Schema) -> str:
+def action_text(label: Any, schema: Schema, space: str = " ") -> str:
     if not isinstance(label, tuple):
         return str(label)
     return ", ".join(
-        f"{column.name} {level}" for column, level in zip(schema.action_columns, label, strict=True)
+        f"{column.name}{space}{level}" for column, level in zip(schema.action_columns, label, strict=True)
     )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..analysis import analyze
+from .._analysis import analyze
 from ..envs import NestedWard, collect
 from ..model import NFQI
 from ..transitions import Transitions

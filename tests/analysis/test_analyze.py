@@ -10,7 +10,7 @@ from support import trial, trial_table
 
 import nested_q as nq
 from benchmarks.trials import COLUMNS, Stages
-from nested_q.analysis import _analyze, _candidates
+from nested_q._analysis import _analyze, _candidates
 from nested_q.approximators import HierarchicalLinear
 from nested_q.cli import main
 from nested_q.model._estimator import fitted

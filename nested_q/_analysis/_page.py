@@ -76,7 +76,8 @@ def _rule(found: Findings, rule: NFQI, of_rule: pd.DataFrame) -> Iterator[str]:
     by_tree = leaves.groupby(np.array([heading(line) for line in leaves.itertuples()]), sort=False)
     for number, (name, own) in enumerate(by_tree):
         actions, usual = (
-            [action_text(label, schema) for label in own[column]] for column in ("action", "usual")
+            [action_text(label, schema, "\N{NO-BREAK SPACE}") for label in own[column]]
+            for column in ("action", "usual")
         )
         yield tag("h3", str(name))
         yield table(
@@ -158,8 +159,8 @@ def _classes(found: Findings) -> Iterator[str]:
             yield picture(partial(plots.comparison, result, group), _pictures.height(len(own)))
     yield tag(
         "p",
-        "These gains describe the classes. The best of them is too high by chance, so quote "
-        "the gain in section 1.",
+        "The choice came from a test of its own, so it need not have the lowest error here. The best of "
+        "these gains is too high by chance, so quote the gain in section 1.",
     )
 
 
