@@ -28,8 +28,10 @@ nav:
   - index.md
   - tutorial.md
   - How-to:
+      - analysis.md
       - data.md
       - files.md
+      - designs.md
       - model.md
       - approximators.md
       - hierarchical.md
