@@ -9,7 +9,6 @@ import pandas as pd
 import nested_q as nq
 from nested_q.approximators import GaussianProcess
 
-
 _HISTORIES = {
     "none": None,
     "the reward's mean": {"clean_next_week": "mean"},

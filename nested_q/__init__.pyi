@@ -4,9 +4,9 @@ from . import envs as envs
 from . import ope as ope
 from . import paper as paper
 from . import plots as plots
-from ._factored.model import FactoredModel as FactoredModel
 from ._analysis import Analysis as Analysis
 from ._analysis import analyze as analyze
+from ._factored.model import FactoredModel as FactoredModel
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .comparison._choice import Choice as Choice
