@@ -155,7 +155,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         for name in dict.fromkeys(manifest["arrays"])
     }
     settings = decode(manifest["settings"], classes)
-    settings = _ABSENT_IN_FORMAT_1 | settings
+    settings |= {name: value for name, value in _ABSENT_IN_FORMAT_1.items() if name not in settings}
     schema = Schema(
         columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
         actions=decode(manifest["actions"], ()),
