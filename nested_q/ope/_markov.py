@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from .._factored import learning
 from .._factored.features import Features
 from .._factored.representation import indicators
 from .._fqi.rows import action_columns
+from .._tables.history import RECALLING
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.clustering import k_means, nearest
 from ..transitions import Transitions
@@ -43,6 +45,12 @@ def _owners(data: Transitions) -> list[Any]:
     return [column.name for column in data.schema.columns for _ in range(len(column.indicated) or 1)]
 
 
+def _recalled(data: Transitions) -> dict[Any, str]:
+    """The kind of each column that `lags` added."""
+    kinds = {column.name: column.derivation[0] for column in data.schema.columns if column.derivation}
+    return {name: kind for name, kind in kinds.items() if kind in RECALLING}
+
+
 def _histories(data: Transitions, inputs: Array) -> _Named:
     """The last value and the mean so far, of each input, each action and the reward."""
     decision, *others = (column.name for column in data.schema.action_columns)
@@ -53,12 +61,17 @@ def _histories(data: Transitions, inputs: Array) -> _Named:
     ]
     earlier = pd.DataFrame(values).groupby(data.episodes).cumsum().to_numpy() - values
     both = np.c_[np.roll(values, 1, 0), earlier / steps_of(data).clip(1)[:, None]]
-    return _Named(both, [(owner, kind) for kind in ("last", "mean") for owner in owners])
+    names, recalled = [(owner, kind) for kind in ("last", "mean") for owner in owners], _recalled(data)
+    # Of what is history already, only a further lag is new.
+    is_new = [owner not in recalled or (recalled[owner], kind) == ("lag", "last") for owner, kind in names]
+    return _Named(both[:, is_new], list(compress(names, is_new)))
 
 
 def _next_states(data: Transitions, view: learning.View) -> _Named:
     representation, columns = view.representation, data.schema.columns
-    coded = representation(np.nan_to_num(data.next_states))
+    # A running mean's next value depends on the past by definition. Held still, it is not tested.
+    is_recalled = [column.name in _recalled(data) for column in columns]
+    coded = representation(np.where(is_recalled, data.states, np.nan_to_num(data.next_states)))
     names = [
         f"next {columns[column].name}"
         for column, levels in zip(representation.discrete, representation.levels, strict=True)

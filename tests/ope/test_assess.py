@@ -168,6 +168,17 @@ def test_past_screens_predict_the_next_in_the_opioid_table(opioid_csv):
     assert set(table.query("t > 10 and predicts == 'reward'")["column"]) == {"clean_next_week", "urine"}
 
 
+def test_history_in_the_state_does_not_fail_the_markov_check_by_itself():
+    log, roles = (
+        nq.envs.NestedDosing().log(400),
+        {name: name for name in ("episode", "time", "action", "reward")},
+    )
+    data = nq.Transitions.from_frame(log, state="k", lags={"k": [1, "mean"], "reward": "max"}, **roles)
+    table = check_markov(data)
+    assert set(table["column"]) == {"k_lag1", "action", "reward"}
+    assert not table["helps"].any()
+
+
 def test_single_decisions_have_no_history_to_test():
     assert check_markov(trial(trial_table().query("week == 0").assign(left=True))).empty
 
