@@ -6,12 +6,9 @@ residuals is lost to the earlier contrast (Wallace and Moodie, 2015, Biometrics 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 from scipy.stats import norm
 
-from .._fqi.qfunction import chunks
 from .._utils.arrays import Array, Codes
 from ..transitions import Transitions
 from ..transitions._episodes import discounts_of, weights_of
@@ -22,21 +19,16 @@ _SIZE, _LEAST_CORRELATION = 0.001, 0.05
 """Of each stage's test; and the misfit that a large table may show without a warning. Set by hand."""
 
 
-def _mean_q(fit: Fitted, states: Array, groups: Codes) -> Array:
-    parts = [fit.draws(states[own], groups[own]).mean(0).cpu().numpy() for own in chunks(len(states))]
-    return np.concatenate(parts)
-
-
 def _residuals(fit: Fitted, data: Transitions, rows: Codes) -> Array:
     targets, goes_on = data.rewards[rows].astype(float), ~data.terminals[rows]
     if len(own := rows[goes_on]):
         states, groups = data.next_states[own], data.groups[own]
-        values = np.where(fit.q.allowed(states, groups), _mean_q(fit, states, groups), -np.inf).max(1)
+        values = np.where(fit.q.allowed(states, groups), fit.mean(states, groups), -np.inf).max(1)
         targets[goes_on] += discounts_of(data, fit.settings["gamma"])[own] * values
-    return targets - _mean_q(fit, data.states[rows], data.groups[rows])[range(len(rows)), data.actions[rows]]
+    return targets - fit.mean(data.states[rows], data.groups[rows])[range(len(rows)), data.actions[rows]]
 
 
-def missed_effects(fit: Fitted, data: Transitions) -> Iterator[str]:
+def missed_effect(fit: Fitted, data: Transitions) -> str | None:
     """A score test of the next stage's residuals against each action, alone and times each column."""
     has_next = np.roll(data.usable & ~data.starts, -1)
     for stage in range(1, len(fit.q.stages) if fit.settings["gamma"] else 0):
@@ -53,9 +45,10 @@ def missed_effects(fit: Fitted, data: Transitions) -> Iterator[str]:
         if t.max() > max(norm.isf(_SIZE / 2 / t.size), _LEAST_CORRELATION * np.sqrt(len(rows))):
             place = t.max(1).argmax()
             how = f" that depends on {data.schema.columns[varying[place - 1]].name!r}" if place else ""
-            yield (
+            return (
                 f"The fit of stage {stage + 1} misses an effect of the action before it{how} "
                 f"(t = {t.max():.1f}), so the contrasts of stage {stage} are biased. Put that action and its "
                 "state among the later stage's columns with `lags`; the linear class also needs their "
                 "product in its `formula`, such as 'age * action_lag1'."
             )
+    return None

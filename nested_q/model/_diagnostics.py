@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
-from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -22,7 +21,7 @@ from ..transitions import Transitions
 from ..transitions._episodes import discounts_of, sampled_rows
 from ..transitions._leakage import leak
 from ..transitions._transitions import take
-from ._carryover import missed_effects
+from ._carryover import missed_effect
 from ._fitted import Fitted
 
 _RANGE_SLACK = 0.1
@@ -95,7 +94,7 @@ def warn_of_stages(fit: Fitted, data: Transitions, given: Transitions) -> None:
             "dropouts, whose last rewards are left out. If they were not randomized again, name the terminal "
             "column."
         )
-    for message in islice(missed_effects(fit, data), 1):
+    if message := missed_effect(fit, data):
         warn(message)
     actions, anywhere = np.fromiter(data.action_labels, dtype=object), data.action_counts().to_numpy() > 0
     for column, level in _named_levels(grouping):

@@ -43,9 +43,8 @@ class _Options(NamedTuple):
     @classmethod
     def at(cls, fit: Fitted, states: Array, group: int) -> _Options:
         groups = np.full(len(states), group)
-        means = [fit.draws(states[own], groups[own]).mean(0).cpu().numpy() for own in chunks(len(states))]
         allowed = fit.q.allowed(states, groups)
-        return cls(states, np.concatenate(means), allowed, fallbacks(fit.q, states, groups, allowed))
+        return cls(states, fit.mean(states, groups), allowed, fallbacks(fit.q, states, groups, allowed))
 
     @property
     def losses(self) -> Array:

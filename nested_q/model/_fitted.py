@@ -116,6 +116,11 @@ class Fitted:
         q, q_range = self.q(states, groups), self.settings["q_range"]
         return q if q_range is None else q.clamp_(*q_range)
 
+    def mean(self, states: Array, groups: Codes) -> Array:
+        """(state, action) over the draws, which are never held for all states at once."""
+        parts = (self.draws(states[own], groups[own]).mean(0) for own in chunks(len(states)))
+        return np.concatenate([part.cpu().numpy() for part in parts])
+
     def values(self, states: Array, groups: Codes) -> Array:
         """(draw, state) values, as the loop takes them."""
         allowed = self.q.tensor(self.q.allowed(states, groups))

@@ -70,7 +70,8 @@ def _histories(data: Transitions, inputs: Array) -> _Named:
 def _next_states(data: Transitions, view: learning.View) -> _Named:
     representation, columns = view.representation, data.schema.columns
     # A running mean's next value depends on the past by definition. Held still, it is not tested.
-    is_recalled = [column.name in _recalled(data) for column in columns]
+    recalled = _recalled(data)
+    is_recalled = [column.name in recalled for column in columns]
     coded = representation(np.where(is_recalled, data.states, np.nan_to_num(data.next_states)))
     names = [
         f"next {columns[column].name}"
