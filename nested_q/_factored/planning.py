@@ -71,6 +71,8 @@ class Planner:
         """For each row, with its chance of going on."""
         self.smooth_rewards = (self._shares * self._rewards).sum(0)
         """Without the cells' effects."""
+        self.is_levelled = np.zeros(shape[:2], bool)
+        """(group, anchor) whose slopes were taken away."""
         if self._terms.shape[0] > self._terms.shape[1]:
             for sign in (1, -1):
                 self._level_runaway_slopes(sign * self.smooth_rewards)
@@ -84,8 +86,9 @@ class Planner:
             q = rewards + self.discounts * self.expected(values)
             most = max(rewards.max(), 0) + self._gamma * most
             if len(runaway := np.flatnonzero(q > most + _SLACK * np.ptp(rewards) + 1e-6 * most)):
-                is_reached = np.bincount(self._moves[runaway].indices, minlength=n_terms) > 0
-                self._terms = csr_array(self._terms.multiply(~(is_reached & is_slope)[:, None]))
+                is_cut = is_slope & (np.bincount(self._moves[runaway].indices, minlength=n_terms) > 0)
+                self._terms = csr_array(self._terms.multiply(~is_cut[:, None]))
+                self.is_levelled |= is_cut.reshape(*self.shape[:2], -1).any(2)
             values = q.reshape(n_states, -1).max(1).clip(max=most)
 
     def allow_for_dropout(self, known: Array) -> None:

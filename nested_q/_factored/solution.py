@@ -17,7 +17,7 @@ from .._fqi.rows import Rows
 from .._fqi.schemes import Phase
 from .._fqi.setup import Setup
 from .._fqi.stopping import default_max_iter
-from .._utils.arrays import Array, Codes
+from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError
 from . import gain, learning
 from .anchors import Anchors
@@ -29,6 +29,7 @@ class Plan(NamedTuple):
     rows: Rows
     problem: Problem
     anchors: Anchors
+    cautions: list[str]
 
 
 def plan(setup: Setup, phase: Phase, q: QFunction, rng: np.random.Generator, *, cautious: bool) -> Plan:
@@ -67,7 +68,18 @@ def plan(setup: Setup, phase: Phase, q: QFunction, rng: np.random.Generator, *, 
     moves = process.terms[:, reached], process.moves[kept[rows.order(phase)]]
     next_states = replace(problem.next_states, of_row=None, moves=tuple(_on(q.device, one) for one in moves))
     start = q.tensor(process.q.reshape(-1, n_actions)[reached]).expand(q.n_draws, -1, -1)
-    return Plan(rows, replace(problem, next_states=next_states, start=start), anchors)
+    cautions = _of_levelling(planner.is_levelled[steps.groups, anchors.of_next][steps.goes_on])
+    return Plan(rows, replace(problem, next_states=next_states, start=start), anchors, cautions)
+
+
+def _of_levelling(is_levelled: Flags) -> list[str]:
+    """Given a flag for each logged next state."""
+    caution = (
+        f"Around {is_levelled.sum():,} of {len(is_levelled):,} next states, FactoredModel took the value to be "
+        "flat, since its slope would have led to more than the rewards allow. Small effects of an action may "
+        "be missed there. Look for outlying values, and take the logarithm of skewed columns."
+    )
+    return [caution] if is_levelled.any() else []
 
 
 def _rows(process: Process, states: Array, groups: Codes) -> Rows:

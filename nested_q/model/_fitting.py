@@ -118,7 +118,10 @@ class Fitting:
         (phase, approximator), done, settings = self.q.phases[-1], len(self._records), self._settings
         if isinstance(approximator, FactoredModel):
             cautious = is_automatic(settings["support"])
-            rows, problem, anchors = plan(self._setup, phase, self._offset, self._rng, cautious=cautious)
+            rows, problem, anchors, cautions = plan(
+                self._setup, phase, self._offset, self._rng, cautious=cautious
+            )
+            self.cautions += cautions
             approximator.lay_out(anchors, self.q)
         else:
             rows = self._rounds.rows() if self._rounds else self._setup.logged_rows()

@@ -158,7 +158,8 @@ def test_the_command_writes_the_page_the_model_and_the_rule(log, tmp_path, monke
 def test_the_factored_model_stays_within_the_returns_on_a_wide_real_table(mimic_demo):
     """Slopes at its outlying states can feed their own values."""
     data = nq.clinical.read_mimic(mimic_demo).transitions().split(0.25)[0]
-    model = nq.NFQI(nq.FactoredModel(), support=True, draws=8).fit(data)
+    with pytest.warns(nq.FitWarning, match="took the value to be flat"):
+        model = nq.NFQI(nq.FactoredModel(), support=True, draws=8).fit(data)
     assert (
         np.abs(fitted(model).values(data.states, data.groups).mean(0)).max() < 10 * np.abs(data.rewards).max()
     )
