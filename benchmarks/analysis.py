@@ -14,7 +14,7 @@ import nested_q as nq
 from . import opioid
 from .clinical_problems import PROBLEMS
 
-_ROWS, _EPISODES = 200_000, 40_000
+_ROWS, _EPISODES = 200_000, 23_000
 
 
 def _large_log() -> nq.Transitions:

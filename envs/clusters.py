@@ -136,7 +136,8 @@ def _world() -> _World:
 
 def _nearest(states: Array) -> Actions:
     centres = _world().centres
-    return (states @ centres.T - 0.5 * (centres**2).sum(1)).argmax(1)
+    half_norms, parts = 0.5 * (centres**2).sum(1), np.array_split(states, 1 + len(states) // 512)
+    return np.concatenate([(part @ centres.T - half_norms).argmax(1) for part in parts])
 
 
 vector = vectorized(NestedClusters)

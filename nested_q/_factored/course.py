@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ class Course(NamedTuple):
 def _backwards(planner: Planner, rewards: Array, policy: Array, horizon: int) -> tuple[Array, Array]:
     q, next_values = np.zeros((2, horizon + 1, *policy.shape), np.float32)
     for step in reversed(range(horizon)):
-        expected = planner.expected((policy * q[step + 1]).sum(2).ravel())
+        expected = planner.look_ahead(rewards, (policy * q[step + 1]).sum(2).ravel())
         next_values[step] = expected.reshape(policy.shape)
         q[step] = (rewards + planner.discounts * expected).reshape(policy.shape)
     return q, next_values[:-1]
@@ -38,6 +39,7 @@ def follow(
     planner: Planner, policy: Array, starts: Array, horizon: int, n_draws: int, rng: np.random.Generator
 ) -> Course:
     """For (group, anchor, action) probabilities, and each group's (anchor,) chances at the start."""
+    planner = copy(planner)  # The slopes that this policy levels must not change another's course.
     q, next_values = _backwards(planner, planner.smooth_rewards, policy, horizon)
     middle = (horizon - 1) // 2  # The cells' effects are the same at every step, so they are fitted to this.
     for _ in range(CORRECTIONS):

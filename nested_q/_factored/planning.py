@@ -22,8 +22,8 @@ CORRECTIONS = 3
 """The cells' effects depend on the values, which depend on them. A further round changes little."""
 _ROUGH = 1e-4
 """Of the largest reward. The loop takes the values from there."""
-_TRIAL_STEPS, _SLACK = 100, 0.5
-"""For which a runaway value is awaited, and the share of the rewards' range that is none yet. Set by hand."""
+_SLACK = 0.5
+"""The share of the rewards' range by which a value may pass its bounds, and be no runaway. Set by hand."""
 
 
 class Process(NamedTuple):
@@ -73,23 +73,29 @@ class Planner:
         """Without the cells' effects."""
         self.is_levelled = np.zeros(shape[:2], bool)
         """(group, anchor) whose slopes were taken away."""
-        if self._terms.shape[0] > self._terms.shape[1]:
+        self._is_slope = np.arange(self._terms.shape[0]) % (self._terms.shape[0] // self._known.size) > 0
+        self._horizon = (gamma ** np.arange(max_iter)).sum()
+        if self._is_slope.any():
+            # A draw may follow another policy than the mean model's, so the most extreme ones are tried.
             for sign in (1, -1):
-                self._level_runaway_slopes(sign * self.smooth_rewards)
+                self.solve(sign * self.smooth_rewards, np.ones(shape, bool))
+                self._values = np.zeros_like(self._values)
 
-    def _level_runaway_slopes(self, rewards: Array) -> None:
-        """A slope at an outlying anchor can feed its own value. Wherever the best policy would then earn more
-        than any sequence of rewards, the states that it reaches keep only their anchors' levels."""
-        n_terms, n_states = self._terms.shape
-        values, most, is_slope = np.zeros(n_states), 0.0, np.arange(n_terms) % (n_terms // n_states) > 0
-        for _ in range(min(self._max_iter, _TRIAL_STEPS)):
-            q = rewards + self.discounts * self.expected(values)
-            most = max(rewards.max(), 0) + self._gamma * most
-            if len(runaway := np.flatnonzero(q > most + _SLACK * np.ptp(rewards) + 1e-6 * most)):
-                is_cut = is_slope & (np.bincount(self._moves[runaway].indices, minlength=n_terms) > 0)
-                self._terms = csr_array(self._terms.multiply(~is_cut[:, None]))
-                self.is_levelled |= is_cut.reshape(*self.shape[:2], -1).any(2)
-            values = q.reshape(n_states, -1).max(1).clip(max=most)
+    def look_ahead(self, rewards: Array, values: Array) -> Array:
+        """As `expected`, in a recursion. A slope at an outlying anchor can feed its own value without bound
+        (Gordon, 1995, Stable function approximation in dynamic programming). So where a row would earn more
+        or less than any sequence of rewards, the anchors that it reaches lose their slopes for good."""
+        expected, slack = self.expected(values), _SLACK * np.ptp(rewards) + _ROUGH * np.abs(rewards).max()
+        least, most = self._horizon * min(rewards.min(), 0), self._horizon * max(rewards.max(), 0)
+        q = rewards + self.discounts * expected
+        if not len(runaway := np.flatnonzero((q < least - slack) | (q > most + slack))):
+            return expected
+        is_cut = self._is_slope & (
+            np.bincount(self._moves[runaway].indices, minlength=len(self._is_slope)) > 0
+        )
+        self._terms = csr_array(self._terms.multiply(~is_cut[:, None]))
+        self.is_levelled = self.is_levelled | is_cut.reshape(*self.shape[:2], -1).any(2)
+        return self.expected(values)
 
     def allow_for_dropout(self, known: Array) -> None:
         """Given the (group, anchor) share of next states that are known. The model saw only those rows go on,
@@ -132,7 +138,7 @@ class Planner:
         """The mean model's Q, shaped like `allowed`: (group, anchor, action)."""
         barred = np.where(allowed, 0, -math.inf)
         for _ in range(self._max_iter):
-            q = (rewards + self.discounts * self.expected(self._values)).reshape(barred.shape)
+            q = (rewards + self.discounts * self.look_ahead(rewards, self._values)).reshape(barred.shape)
             self._values, before = (q + barred).max(2).ravel(), self._values
             if np.abs(self._values - before).max() <= _ROUGH * np.abs(rewards).max():
                 break
