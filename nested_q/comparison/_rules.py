@@ -114,15 +114,17 @@ def _episodes(data: Transitions, group: int, gamma: float, rng: np.random.Genera
     return own
 
 
-def _line(loss: Draws, contrasts: Draws, level: float, margin: float) -> dict[str, Any]:
+def _line(loss: Draws, contrasts: Draws, level: float, margin: float, is_held: bool) -> dict[str, Any]:
+    """Policies that are held close to usual care agree whether or not the best ones do."""
     lower, upper = loss.interval(level)
+    is_small = upper <= margin and not is_held
     below, above = contrasts.interval(level, simultaneous=True)
     return {
         "loss": loss.mean,
         "lower": lower,
         "upper": upper,
         "prob_loss": np.mean(loss.draws > margin),
-        "verdict": "different rules" if lower > margin else "one rule" if upper <= margin else "undecided",
+        "verdict": "different rules" if lower > margin else "one rule" if is_small else "undecided",
         "contrasts_differ": bool(np.any((below > 0) | (above < 0))),
     }
 
@@ -179,9 +181,10 @@ def different_rules(
 
     method = f"{fit.method}; visits by a Bayesian bootstrap of matched transitions"
     loss = Draws(np.column_stack([own.draws for own in losses.values()]), grouping.index(groups), method)
+    is_held = bool(fit.q.support and fit.q.support.least_ratios.any())
     lines = [
         {"episodes": one.data.starts.sum()}
-        | _line(replace(loss, draws=losses[label].draws), contrasts[label], level, margin)
+        | _line(replace(loss, draws=losses[label].draws), contrasts[label], level, margin, is_held)
         | {"disagreement": losses[label].disagreement}
         for label, one in asked.items()
     ]
@@ -193,6 +196,11 @@ def different_rules(
     table.attrs |= {"interval": loss.interval(level).description, "margin": margin}
 
     notes = [f"The verdict and prob_loss are about a loss of more than {margin:g}."]
+    if is_held:
+        notes.append(
+            "The log shows no clear gain, so the policies keep close to usual care. That they agree is no "
+            "evidence that one rule will do."
+        )
     if overruled := [label for label, own in losses.items() if own.is_overruled]:
         notes.append(
             f"Where group {listed(overruled)} may not take that policy's action, it takes the next best."

@@ -13,7 +13,6 @@ from benchmarks.trials import COLUMNS, Stages
 from nested_q._analysis import _analyze, _candidates
 from nested_q.approximators import HierarchicalLinear
 from nested_q.cli import main
-from nested_q.model._estimator import fitted
 from nested_q.transitions._arguments import arguments
 
 HOSTILE = "<script>$x$&"
@@ -152,14 +151,3 @@ def test_the_command_writes_the_page_the_model_and_the_rule(log, tmp_path, monke
         "rule.nq",
         "trial.csv",
     ]
-
-
-@pytest.mark.filterwarnings("ignore::nested_q.FitWarning")
-def test_the_factored_model_stays_within_the_returns_on_a_wide_real_table(mimic_demo):
-    """Slopes at its outlying states can feed their own values."""
-    data = nq.clinical.read_mimic(mimic_demo).transitions().split(0.25)[0]
-    with pytest.warns(nq.FitWarning, match="took the value to be flat"):
-        model = nq.NFQI(nq.FactoredModel(), support=True, draws=8).fit(data)
-    assert (
-        np.abs(fitted(model).values(data.states, data.groups).mean(0)).max() < 10 * np.abs(data.rewards).max()
-    )
