@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 from .._utils.arrays import Array, Codes
 from .._utils.clustering import MOST_CLUSTERS, k_means, means, nearest
 from .representation import Coded, Representation, Steps, indicators, least_squares
+from .warping import warped
 
 _SMOOTH_ANCHORS = 300
 """For states that do not repeat. Set on "two doses"."""
@@ -19,8 +20,9 @@ _BACKFITS = 5
 
 class Anchors(NamedTuple):
     states: Array
+    warps: Array
     metric: Array
-    """From inputs to the space in which a state belongs to its nearest anchor."""
+    """From warped inputs to the space in which a state belongs to its nearest anchor."""
     of_state: Codes
     of_next: Codes
     """Both (row,)."""
@@ -93,13 +95,14 @@ def _sharpened(steps: Steps, representation: Representation, anchors: Anchors) -
 def choose(steps: Steps, representation: Representation, centres: Array, rng: np.random.Generator) -> Anchors:
     """`centres` are those of the inputs' clusters, if there are any."""
     seen, n_rows = np.r_[steps.states, steps.next_states], len(steps.states)
-    inputs = representation.scaler(seen)
+    inputs = representation.inputs(seen)
     whole = np.eye(inputs.shape[1]) if representation.is_reduced else representation.metric
     cells = pd.DataFrame(seen).groupby(list(range(seen.shape[1]))).ngroup().to_numpy()
     has_factors = bool(representation.projection.shape[1])
 
     def anchored(states: Array, metric: Array, cells: Codes, kind: str) -> Anchors:
-        anchors = Anchors(states, metric, cells[:n_rows], cells[n_rows:], representation(states), kind)
+        of_rows, coded = (cells[:n_rows], cells[n_rows:]), representation(states)
+        anchors = Anchors(states, representation.warps, metric, *of_rows, coded, kind)
         if kind == "grid" or not representation.is_reduced:
             return anchors
         return anchors._replace(coded=Coded(anchors.coded.codes, _sharpened(steps, representation, anchors)))
@@ -109,7 +112,7 @@ def choose(steps: Steps, representation: Representation, centres: Array, rng: np
 
     kind, metric = "grid", representation.metric
     if representation.is_reduced:
-        cells = nearest(inputs, centres)
+        cells = nearest(inputs, warped(centres, representation.warps))
         if _cells_predict_better(steps, representation, cells[:n_rows]):
             kind, metric = "clusters", whole
     positions = inputs @ metric
@@ -117,9 +120,11 @@ def choose(steps: Steps, representation: Representation, centres: Array, rng: np
         most = _SMOOTH_ANCHORS if has_factors else MOST_CLUSTERS
         cells = nearest(positions, k_means(positions, most, rng))
     cells = np.unique(cells, return_inverse=True)[1]
-    # An anchor has its cell's mean in a continuous column, and a central member's level in the others.
+    # An anchor has its cell's mean in a continuous column, or its median, and a central member's levels.
     order = np.lexsort((((positions - means(positions, cells)[cells]) ** 2).sum(1), cells))
     central = seen[order[np.unique(cells[order], return_index=True)[1]]]
     is_continuous = np.ptp(seen, axis=0) > 0
     is_continuous[representation.discrete] = False
-    return anchored(np.where(is_continuous, means(seen, cells), central), metric, cells, kind)
+    states = np.where(is_continuous, means(seen, cells), central)
+    states[:, representation.skewed] = pd.DataFrame(seen[:, representation.skewed]).groupby(cells).median()
+    return anchored(states, metric, cells, kind)

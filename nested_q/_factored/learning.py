@@ -39,7 +39,7 @@ class View(NamedTuple):
     def locate(self, states: Array) -> Codes:
         """The anchors of any states."""
         points, centres = (
-            self.representation.scaler(own) @ self.anchors.metric for own in (states, self.anchors.states)
+            self.representation.inputs(own) @ self.anchors.metric for own in (states, self.anchors.states)
         )
         return nearest(points, centres)
 

@@ -12,6 +12,7 @@ from torch.nn.functional import embedding_bag
 from .._fqi.qfunction import QFunction
 from ..approximators.base import Approximator, Design
 from .anchors import Anchors
+from .warping import warped
 
 _NEIGHBOURS = 12
 """Anchors, through which a plane is laid between the points of a grid."""
@@ -42,8 +43,10 @@ class FactoredModel(Approximator):
     def lay_out(self, anchors: Anchors, q: QFunction) -> None:
         """Before `prepare`: the states at which the table has its entries."""
         neighbours = min(_NEIGHBOURS if anchors.kind == "grid" else 1, len(anchors.states))
-        positions = q.scaler(anchors.states) @ anchors.metric
+        positions = warped(q.scaler(anchors.states), anchors.warps) @ anchors.metric
         arrays = {"metric": anchors.metric, "positions": positions, "neighbours": np.array([neighbours])}
+        if anchors.warps[1].any():
+            arrays["warps"] = anchors.warps
         self.set_state({name: q.tensor(array) for name, array in arrays.items()})
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
@@ -62,6 +65,8 @@ class FactoredModel(Approximator):
 
     def _neighbours(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """(state, neighbour) anchors, and weights that are exact at an anchor and nearly so for a plane."""
+        if "warps" in self._state:
+            inputs = warped(inputs, self._state["warps"])
         anchors, positions = self._state["positions"], inputs @ self._state["metric"]
         nearest = torch.cdist(positions, anchors).topk(self._count, largest=False).indices
         offsets = anchors[nearest] - positions[:, None]

@@ -12,6 +12,7 @@ from .._fqi.schemes import Phase
 from .._tables.schema import Scaler
 from .._tables.units import Units
 from .._utils.arrays import Array, Codes, Flags
+from .warping import learn_warps, warped
 
 _MOST_LEVELS = 8
 """A number with no more values than this is discrete, as a score or a stage is. Set by hand."""
@@ -116,6 +117,9 @@ def _influence(now: Array, following: Array, outcomes: Array, goes_on: Flags, co
 @dataclass(frozen=True)
 class Representation:
     scaler: Scaler
+    warps: Array
+    skewed: Codes
+    """The positions of the columns that have one."""
     discrete: Codes
     """The positions of the discrete columns."""
     levels: list[Array]
@@ -131,7 +135,10 @@ class Representation:
     """Whether the factors leave out some of the continuous columns' variation."""
 
     def __call__(self, states: Array) -> Coded:
-        return Coded(_codes(states, self.discrete, self.levels), self.scaler(states) @ self.projection)
+        return Coded(_codes(states, self.discrete, self.levels), self.inputs(states) @ self.projection)
+
+    def inputs(self, states: Array) -> Array:
+        return warped(self.scaler(states), self.warps)
 
     def positions(self, coded: Coded) -> Array:
         by_level = [table[codes] for table, codes in zip(self.level_positions, coded.codes.T, strict=True)]
@@ -186,7 +193,8 @@ def learn(steps: Steps, scaler: Scaler) -> Representation:
     levels = [values[column] for column in discrete]
     column_of_input = np.repeat(np.arange(len(values)), [len(c.indicated) or 1 for c in scaler.columns])
 
-    inputs, next_inputs = scaler(steps.states), scaler(steps.next_states)
+    warps = learn_warps(scaler(steps.states), ~is_discrete[column_of_input])
+    inputs, next_inputs = (warped(scaler(states), warps) for states in (steps.states, steps.next_states))
     one_hot, next_one_hot = np.split(_one_hot(codes := _codes(seen, discrete, levels), levels), 2)
     outcomes = np.c_[steps.rewards, steps.goes_on] - [steps.rewards.mean(), steps.goes_on.mean()]
     outcomes /= outcomes.std(0) + 1e-300
@@ -219,6 +227,16 @@ def learn(steps: Steps, scaler: Scaler) -> Representation:
         level_positions.append(scaler(seen[np.unique(codes[:, place], return_index=True)[1]]) @ metric[-1])
     factor_weights = weights[len(discrete) :]
     whole_metric = np.column_stack([*metric, projection * factor_weights])
+    skewed = column_of_input[warps[1] > 0]
     return Representation(
-        scaler, discrete, levels, projection, level_positions, factor_weights, whole_metric, is_reduced
+        scaler,
+        warps,
+        skewed,
+        discrete,
+        levels,
+        projection,
+        level_positions,
+        factor_weights,
+        whole_metric,
+        is_reduced,
     )

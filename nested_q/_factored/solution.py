@@ -75,9 +75,9 @@ def plan(setup: Setup, phase: Phase, q: QFunction, rng: np.random.Generator, *, 
 def _of_levelling(is_levelled: Flags) -> list[str]:
     """Given a flag for each logged next state."""
     caution = (
-        f"Around {is_levelled.sum():,} of {len(is_levelled):,} next states, FactoredModel took the value to be "
-        "flat, since its slope would have led to more than the rewards allow. Small effects of an action may "
-        "be missed there. Look for outlying values, and take the logarithm of skewed columns."
+        f"Around {is_levelled.sum():,} of {len(is_levelled):,} next states, FactoredModel took the value "
+        "to be flat, since its slope would have led beyond what the rewards allow. Small effects of an "
+        "action may be missed there. Look for outlying values, or for states that drift out of the log."
     )
     return [caution] if is_levelled.any() else []
 

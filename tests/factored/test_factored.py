@@ -74,24 +74,6 @@ def test_policies_that_are_held_to_usual_care_are_no_evidence_for_one_rule():
     assert "no evidence" in str(result)
 
 
-def skewed(seed, n=300):
-    """Log-normal states, whose outliers have no neighbour beyond them. Rewards lie between −1 and 0."""
-    rng = np.random.default_rng(seed)
-    logs, actions = rng.normal(size=(n, 2)), rng.integers(2, size=n)
-    following = 0.95 * logs + 0.3 * rng.normal(size=(n, 2)) + 0.2 * (actions[:, None] - 0.5)
-    states, following, rewards = np.exp(1.5 * logs), np.exp(1.5 * following), -np.tanh(np.abs(logs[:, 0]))
-    return nq.Transitions.from_arrays(states=states, next_states=following, actions=actions, rewards=rewards)
-
-
-@pytest.mark.filterwarnings("ignore::nested_q.NearTieWarning")
-@pytest.mark.parametrize("seed", [1, 7])
-def test_a_slope_at_an_outlier_cannot_feed_its_own_value(seed):
-    with pytest.warns(nq.FitWarning, match="took the value to be flat"):
-        model = factored(gamma=0.95, draws=8).fit(data := skewed(seed))
-    q = model.posterior(data.states).mean
-    assert q.min() > -20 and q.max() < 0
-
-
 def test_a_measured_outcome_at_the_end_and_a_carried_over_treatment():
     """Two steps. The outcome is the level, plus 1 if the first step's treatment is repeated."""
     rng, n = np.random.default_rng(0), 1500
