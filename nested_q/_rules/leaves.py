@@ -74,9 +74,10 @@ def _clause(column: StateColumn, cuts: Sequence[Cut]) -> str:
         values = {kind: sorted(cut.value for cut in cuts if cut.comparison == kind) for kind in _SIGNS}
         values |= {">": values[">"][-1:], "<=": values["<="][:1]}
         low, high = max(values[">"], default=-np.inf), min(values["<="], default=np.inf)
-        values["!="] = [value for value in values["!="] if low < value <= high]
+        signs = _SIGNS | ({"<=": "<"} if high in values["!="] else {})
+        values["!="] = [value for value in values["!="] if low < value < high]
         return " and ".join(
-            f"{column.name} {_SIGNS[kind]} {value:.10g}"
+            f"{column.name} {signs[kind]} {value:.10g}"
             for kind in (["=="] if values["=="] else values)
             for value in values[kind]
         )

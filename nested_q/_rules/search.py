@@ -93,6 +93,12 @@ def _best_cuts(cuts: list[Cut], states: Array, values: Array, fewest: int, looks
     return list(best.values())
 
 
+def _simplified(cut: Cut, path: Path, states: Array) -> Cut:
+    """A threshold moves onto a grade that the path leaves out, to read "x > 1" and not "x > 0 and x ≠ 1"."""
+    gaps = (cut._replace(value=one.value) for one in path if one[:2] == (cut.column, "!="))
+    return next((moved for moved in gaps if np.array_equal(moved.holds(states), cut.holds(states))), cut)
+
+
 def best_tree(columns: Sequence[StateColumn], states: Array, values: Array, depth: int) -> Tree:
     """From the (row, action) values."""
     values = values - values.max(1, keepdims=True)
@@ -106,9 +112,9 @@ def best_tree(columns: Sequence[StateColumn], states: Array, values: Array, dept
         totals, left = values[rows].sum(0), depth - len(path)
         options = [(totals.max(), [(path, int(totals.argmax()))])]
         cuts = list(_cuts(tried, states[rows], _CUTS // len(tried))) if left and tried else []
-        for cut in _best_cuts(cuts, states[rows], values[rows], fewest, left > 1)[
-            : _ROOTS if left > 2 and not path else 1
-        ]:
+        best = _best_cuts(cuts, states[rows], values[rows], fewest, left > 1)
+        for found in best[: _ROOTS if left > 2 and not path else 1]:
+            cut = _simplified(found, path, states[rows])
             branches = cut, cut._replace(comparison=_OPPOSITES[cut.comparison])
             (first, own), (second, other) = (grow(rows & one.holds(states), (*path, one)) for one in branches)
             options.append((first + second - _WORTH_A_SPLIT, own + other))

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from support import trial, trial_table
 
 import nested_q as nq
+from nested_q._rules.leaves import condition
 from nested_q._rules.search import best_tree
 from nested_q._tables.state import StateColumn
 from nested_q.approximators import HierarchicalLinear
@@ -46,6 +48,13 @@ def test_a_tree_follows_the_value_at_stake_and_not_the_labels():
     gains = np.where(states[:, 0] > 0.9, 50.0, np.where(states[:, 1] > 0.5, 0.1, -1))
     (first, wait), (_, treat) = best_tree(COLUMNS, states, np.c_[0 * gains, gains], 1)
     assert (first[0].column, wait, treat) == (0, 0, 1)
+
+
+def test_the_grades_on_either_side_of_the_normal_one_read_as_below_and_above_it():
+    states = np.array(list(itertools.product([0.0, 1.0, 2.0], [0.0, 1.0]))).repeat(20, 0)
+    tree = best_tree(COLUMNS[:2], states, np.eye(4)[[0, 0, 2, 3, 1, 1]].repeat(20, 0), 2)
+    words = {action: condition(path, SimpleNamespace(columns=COLUMNS)) for path, action in tree}
+    assert [words[0], words[1]] == ["x < 1", "x > 1"]
 
 
 def test_the_words_the_table_and_the_file_are_the_policy(tmp_path):
