@@ -159,8 +159,8 @@ def _classes(found: Findings) -> Iterator[str]:
             yield picture(partial(plots.comparison, result, group), _pictures.height(len(own)))
     yield tag(
         "p",
-        "The choice came from a test of its own, so it need not have the lowest error here. The best of "
-        "these gains is too high by chance, so quote the gain in section 1.",
+        "The choice came from a test of its own, so it need not have the lowest error here. These are "
+        "quicker fits, and the best of their gains is too high by chance, so quote the gain in section 1.",
     )
 
 

@@ -77,7 +77,7 @@ def _clause(column: StateColumn, cuts: Sequence[Cut]) -> str:
         signs = _SIGNS | ({"<=": "<"} if high in values["!="] else {})
         values["!="] = [value for value in values["!="] if low < value < high]
         return " and ".join(
-            f"{column.name} {signs[kind]} {value:.10g}"
+            f"{column.name} {signs[kind]} {value:z.10g}"
             for kind in (["=="] if values["=="] else values)
             for value in values[kind]
         )
