@@ -75,11 +75,6 @@ class Planner:
         """(group, anchor) whose slopes were taken away."""
         self._is_slope = np.arange(self._terms.shape[0]) % (self._terms.shape[0] // self._known.size) > 0
         self._horizon = (gamma ** np.arange(max_iter)).sum()
-        if self._is_slope.any():
-            # A draw may follow another policy than the mean model's, so the most extreme ones are tried.
-            for sign in (1, -1):
-                self.solve(sign * self.smooth_rewards, np.ones(shape, bool))
-                self._values = np.zeros_like(self._values)
 
     def look_ahead(self, rewards: Array, values: Array) -> Array:
         """As `expected`, in a recursion. A slope at an outlying anchor can feed its own value without bound
