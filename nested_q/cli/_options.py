@@ -11,7 +11,6 @@ import click
 
 from .._utils.classes import APPROXIMATORS, approximator
 from .._utils.files import check_writable
-from .._utils.parallel import on_cluster
 
 Decorator = Callable[[Any], Any]
 
@@ -43,6 +42,8 @@ def _columns(flag: str, text: str) -> Decorator:
 
 def _connect(context: click.Context, _option: click.Parameter, address: str | None) -> None:
     if address is not None:
+        from .._utils.parallel import on_cluster
+
         context.with_resource(on_cluster(address))
         context.meta["on_cluster"] = True
 

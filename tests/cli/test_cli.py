@@ -156,7 +156,7 @@ def test_warnings_are_plain_lines():
 
 
 def test_help_loads_no_heavy_library():
-    program = "import sys, nested_q.cli; assert not {'torch', 'pandas', 'sklearn'} & set(sys.modules)"
+    program = "import sys, nested_q.cli; assert not {'torch', 'numpy', 'joblib'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
