@@ -52,7 +52,8 @@ class Side(NamedTuple):
             unobserved confounders. Dorn, Guo and Kallus (2025), Doubly-valid/doubly-sharp sensitivity
             analysis for causal inference with unmeasured confounding, JASA 120(549).
         """
-        exposed, tail = self.weights * (1 - self.propensities), 1 / (1 + odds_ratio)
+        # A certain action's propensity can round to just above 1, and the quantile takes no negative weight.
+        exposed, tail = (self.weights * (1 - self.propensities)).clip(min=0), 1 / (1 + odds_ratio)
         if not exposed.any():
             return exposed
         residuals = sign * self.residuals

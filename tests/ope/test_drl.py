@@ -128,3 +128,12 @@ def test_the_bound_is_that_of_a_linear_program(odds_ratio):
         )
         expected = propensity * outcomes.mean() + (1 - propensity) * sign * others.fun
         assert_allclose(outcomes.mean() - sign * side.shortfalls(odds_ratio, sign).mean(), expected)
+
+
+@pytest.mark.parametrize(("weight", "propensity"), [(1, 1 + 1e-15), (1, 1 + 1e-9), (-1e-16, 0.3)])
+def test_a_probability_that_rounds_out_of_range_is_not_exposed_to_confounding(weight, propensity):
+    outcomes, weights, propensities = np.arange(9.0), np.ones(9), np.full(9, 0.3)
+    without = Side(np.zeros(8), weights[1:], outcomes[1:], propensities[1:], 0, 0, 0, 0).shortfalls(2, 1)
+    weights[0], propensities[0] = weight, propensity
+    side = Side(np.zeros(9), weights, outcomes, propensities, 0, 0, 0, 0)
+    assert_allclose(side.shortfalls(2, 1), np.r_[0, without])
