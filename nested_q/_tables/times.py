@@ -126,7 +126,7 @@ def warn_of_uneven_gaps(column: pd.Series, when: Array, is_later: Flags, links_r
         if long <= _UNEVEN * short:
             return
         message = f"is uneven: a long gap is {long / short:.2g} times a short one. Each counts as one step."
-    warnings.warn(f"Column {column.name!r} {message} {remedy}", DataWarning, stacklevel=4)
+    warnings.warn(f"Column {column.name!r} {message} {remedy}", DataWarning, stacklevel=5)
 
 
 def _holds_numbers(column: pd.Series) -> bool:

@@ -15,16 +15,15 @@ from .._tables.columns import complete, flags, listed, numbers, pick, pick_each,
 from .._tables.groups import Grouping, learn_groups
 from .._tables.labels import identities
 from .._tables.protocol import Course, Protocol, episode_codes
+from .._tables.schedule import learn_schedule
 from .._tables.schema import Schema
-from .._tables.times import check_distinct, in_units, times, warn_of_uneven_gaps
+from .._tables.times import check_distinct, in_units, times
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError, DataWarning
 from . import _weights
 from ._roles import Roles
 from ._states import Reader, States
 from ._suspects import warn_of_far_values, warn_of_groups_apart
-
-_MOST_VISIT_TIMES = 1000
 
 
 def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
@@ -39,8 +38,6 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     frame, episodes, when = frame.iloc[order], episodes[order], when[order]
     is_later = np.r_[False, episodes[1:] == episodes[:-1]]
     check_distinct(frame[roles.time], when, is_later, key_names)
-    if roles.time_unit is None:
-        warn_of_uneven_gaps(frame[roles.time], when, is_later, links_rows=roles.next_state is None)
 
     grouping, groups = _groups(frame, roles)
     subjects = episodes if roles.subject is None else identities(pick(frame, roles.subject))
@@ -84,7 +81,6 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         episode=tuple(key.name for key in keys),
         time=roles.time,
         date_format=roles.date_format,
-        visit_times=_visit_times(frame[roles.time], when, course.steps),
         time_unit=plain(roles.time_unit)
         if isinstance(roles.time_unit, int | float | None)
         else str(roles.time_unit),
@@ -99,6 +95,7 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         next_state=tuple(roles.next_state or ()),
         unmeasured=states.unmeasured,
     )
+    protocol, visits = learn_schedule(protocol, frame[roles.time], when, course.steps)
     schema = Schema(
         states.columns, action_labels, grouping, tuple(map(ActionColumn.learn, decisions)), protocol
     )
@@ -112,6 +109,7 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         "groups": groups,
         "episodes": episodes,
         "subjects": subjects,
+        "visits": visits,
         "imputed": states.imputed,
         "index": frame.index,
         "positions": order,
@@ -148,13 +146,6 @@ def _elapsed(frame: pd.DataFrame, roles: Roles, when: Array, continues: Flags) -
         return None
     gaps = np.diff(in_units(frame[roles.time], when, roles.time_unit, roles.date_format), append=0)
     return np.where(continues, gaps, np.median(gaps[continues]) if continues.any() else 1.0)
-
-
-def _visit_times(column: pd.Series, when: Array, steps: Codes) -> tuple[Any, ...]:
-    first = np.unique(steps, return_index=True)[1]
-    labels = tuple(map(plain, column.iloc[first[: _MOST_VISIT_TIMES + 1]]))
-    is_schedule = (when == when[first][steps]).all() and len(first) <= _MOST_VISIT_TIMES
-    return labels if is_schedule and all(isinstance(one, int | float | str) for one in labels) else ()
 
 
 def _warn_of_far_states(states: States, index: pd.Index, roles: Roles) -> None:

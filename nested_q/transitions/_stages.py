@@ -16,7 +16,6 @@ from .._tables.state import StateColumn
 from .._utils.arrays import Array, Codes
 from ..approximators._coding import STAGE
 from ..errors import DataError
-from ._episodes import steps_of
 from ._transitions import Transitions, take
 
 _GIVE_STAGE = "give stage= (--stage), counted from 1"
@@ -26,7 +25,7 @@ def with_stages(data: Transitions) -> Transitions:
     """Of whole episodes. A part of the result still knows its stages."""
     if data.schema.has_stages:
         return data
-    stages = steps_of(data) + 1.0
+    stages = data.visits + 1.0
     return replace(
         data,
         schema=replace(data.schema, columns=(*data.schema.columns, StateColumn(STAGE))),
@@ -70,19 +69,25 @@ def _read_stages(frame: pd.DataFrame, protocol: Protocol) -> pd.Series:
     return pd.Series(course.unsorted(course.steps) + 1, frame.index, name=protocol.time)
 
 
-def at_stages(frame: pd.DataFrame, schema: Schema, constants: Array, stage: Any) -> pd.DataFrame:
-    """New rows, with their stages. A column that is constant in a stage may be blank there, or absent."""
+def at_stages(frame: pd.DataFrame, schema: Schema, constants: Array | None, stage: Any) -> pd.DataFrame:
+    """New rows, with their stages. A column that is constant in a stage may be blank there, or absent.
+
+    Without `constants` the model has no last stage, and takes the visit as one more input.
+    """
     if stage is not None:
         given = one_each(stage, frame.index, "stage")
     else:
         given = pick(frame, STAGE) if STAGE in frame.columns else _read_stages(frame, schema.protocol)
-    values, horizon = numbers(given), len(constants)
-    is_known = np.isin(values, np.arange(1, horizon + 1))
-    remedy = f"The model has stages 1 to {horizon}, counted from an episode's first row."
+    values, horizon = numbers(given), np.inf if constants is None else len(constants)
+    is_known = (values >= 1) & (values <= horizon) & (values % 1 == 0)
+    known = "whole numbers from 1" if constants is None else f"1 to {horizon}"
+    remedy = f"The model has stages {known}, counted from an episode's first row."
     refuse(pd.Series(values, frame.index, name=given.name), ~is_known, "the stage would be {}", remedy)
     stages: Codes = values.astype(np.int64)
     frame = frame.copy(deep=False)
     frame[STAGE] = stages
+    if constants is None:
+        return frame
     for column, own in zip(schema.columns[:-1], constants[stages - 1].T, strict=False):
         is_constant, is_absent = ~np.isnan(own), column.name not in frame.columns
         if is_constant.all() if is_absent else is_constant.any() and column.fill is None:

@@ -42,6 +42,8 @@ class Transitions:
     groups: Codes
     episodes: Codes
     subjects: Codes
+    visits: Codes
+    """Each row's visit in the study's schedule, from 0."""
     imputed: Codes
     """How many values of each row were imputed."""
     index: pd.Index
