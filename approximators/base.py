@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -74,8 +74,12 @@ class Design:
     """How many times a difference in level adds up, where each refit's targets hold the last one's values."""
     coding: Coding | None = None
     """How the inputs were made from the user's columns, if they were."""
+    subjects: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """(row,) codes; by default the clusters. What a class keeps must summarize at least five subjects."""
 
     def __post_init__(self) -> None:
+        if not len(self.subjects):
+            object.__setattr__(self, "subjects", self.clusters)
         if not self.factors:
             object.__setattr__(self, "factors", (Factor(np.arange(self.n_groups), False),))
 
@@ -155,6 +159,7 @@ class Design:
             counts=kept.reshape(self.counts.shape),
             weights=self.weights[index],
             clusters=self.clusters[rows],
+            subjects=self.subjects[rows],
             precision=torch.float64,
         )
         return smaller, index

@@ -52,6 +52,8 @@ class Rows:
     weights: Array | None = None
     elapsed: Array | None = None
     """Both as `Transitions` has them. Only logged rows have any."""
+    subjects: Codes | None = None
+    """Whose each row is. Rows without any may repeat logged states, so together they count as one."""
 
     @classmethod
     def logged(cls, data: Transitions, perturbation: Perturbation, rewards: Array | None = None) -> Rows:
@@ -68,6 +70,7 @@ class Rows:
             action_columns=action_columns(data.schema),
             weights=data.weights,
             elapsed=data.elapsed,
+            subjects=data.subjects,
         )[data.usable]
 
     def __len__(self) -> int:
@@ -82,13 +85,17 @@ class Rows:
             f.name for f in fields(self) if f.name not in _NOT_BY_ROW and getattr(self, f.name) is not None
         ]
 
+    @property
+    def owners(self) -> Codes:
+        return np.zeros(len(self), np.int64) if self.subjects is None else self.subjects
+
     def discounts(self, gamma: float) -> Array:
         """Of the next states' values, shaped like `continues`."""
         return self.continues * (gamma if self.elapsed is None else gamma ** self.elapsed[:, None])
 
     def __add__(self, other: Rows) -> Rows:
         """The rows of both, which share no cluster."""
-        other = replace(other, clusters=other.clusters + self.noise.shape[1])
+        other = replace(other, clusters=other.clusters + self.noise.shape[1], subjects=other.owners)
 
         def stacked(name: str) -> NDArray[np.generic]:
             parts = [getattr(rows, name) for rows in (self, other)]
@@ -122,6 +129,7 @@ class Rows:
             counts=counts,
             weights=q.tensor(np.ones(len(self)) if self.weights is None else self.weights),
             clusters=self.clusters,
+            subjects=self.owners,
             noise=q.tensor(self.noise),
             twicing=2 * draw_quantiles(q.n_draws, inputs),
             shared=phase.shared,

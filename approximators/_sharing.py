@@ -1,0 +1,101 @@
+"""Summaries that a model may keep, since its file is made to be shared: each is of at least five subjects.
+
+Where all the rows together have fewer subjects, each row counts as one, so that a tiny table still fits.
+
+References:
+    Domingo-Ferrer and Mateo-Sanz (2002), Practical data-oriented microaggregation for statistical
+    disclosure control, IEEE Transactions on Knowledge and Data Engineering 14(1).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+Array, Codes = NDArray[np.float64], NDArray[np.int64]
+
+FEWEST_SUBJECTS = 5
+"""The usual least size of a published cell."""
+_MOST_POOLED = 20_000
+"""Rare values that are averaged. More would only refine a grid of 4,000 points."""
+
+
+def counted(subjects: Codes) -> Codes:
+    """Codes from 0 for what counts as a subject."""
+    names, codes = np.unique(subjects, return_inverse=True)
+    return codes if len(names) >= FEWEST_SUBJECTS else np.arange(len(subjects))
+
+
+def _pairs(cells: Codes, subjects: Codes) -> tuple[Codes, Codes]:
+    """Each cell with each of its subjects, once, by cell."""
+    width = subjects.max(initial=0) + 1
+    return np.divmod(np.unique(cells * width + subjects), width)
+
+
+def count_subjects(cells: Codes, subjects: Codes, n_cells: int = 0) -> Codes:
+    """(cell,) how many different subjects each has. Both are (row,) codes from 0."""
+    return np.bincount(_pairs(cells, subjects)[0], minlength=n_cells)
+
+
+def shared_values(values: Array, subjects: Codes) -> Array:
+    """Sorted stand-ins for a column's values: those that enough subjects have, and means of the others."""
+    distinct, ranks = np.unique(values, return_inverse=True)
+    ranks, owners = _pairs(ranks, counted(subjects))
+    is_common = np.bincount(ranks) >= FEWEST_SUBJECTS
+    rare = np.flatnonzero(~is_common[ranks])
+    rare = rare[:: 1 + len(rare) // _MOST_POOLED]
+    kept = distinct[is_common].tolist()
+    # A run does not reach across a common value.
+    for between in np.split(rare, 1 + np.flatnonzero(np.diff(is_common.cumsum()[ranks[rare]]))):
+        starts, seen = [0], set()
+        for place, owner in enumerate(owners[between].tolist(), 1):
+            seen.add(owner)
+            if len(seen) == FEWEST_SUBJECTS:
+                starts.append(place)
+                seen.clear()
+        if starts := starts[:-1]:  # The last run takes what is left over.
+            kept += list(np.add.reduceat(distinct[ranks[between]], starts) / np.diff([*starts, len(between)]))
+    return np.unique(kept or [values.mean()])
+
+
+def cut_points(values: Array, subjects: Codes) -> Array:
+    """Sorted thresholds for a column: those midway between its `shared_values`."""
+    shared = shared_values(values, subjects)
+    return (shared[1:] + shared[:-1]) / 2
+
+
+def blurred(values: Array, subjects: Codes) -> Array:
+    """A column, or (row, column) values, each moved to the nearest of its column's `shared_values`.
+
+    Its extremes, quantiles and cut points may be kept. Its rows may not: they still resemble the logged ones.
+    """
+    if values.ndim == 2:
+        return np.column_stack([values[:, :0], *(blurred(column, subjects) for column in values.T)])
+    shared = shared_values(values, subjects)
+    return shared[np.searchsorted((shared[1:] + shared[:-1]) / 2, values)]
+
+
+def means(points: Array, cells: Codes) -> Array:
+    """Of each cell that has a point, in the cells' order."""
+    _, cells, sizes = np.unique(cells, return_inverse=True, return_counts=True)
+    return csr_array((1 / sizes[cells], (cells, np.arange(len(cells))))) @ points
+
+
+def pooled(points: Array, cells: Codes, subjects: Codes) -> Codes:
+    """(row,) cells whose `means` may be kept: one with too few subjects joins its nearest, smallest first."""
+    cells, subjects = np.unique(cells, return_inverse=True)[1], counted(subjects)
+    centres, sizes, joined = means(points, cells), np.bincount(cells), np.arange(cells.max() + 1)
+    of_cell, owners = _pairs(cells, subjects)
+    counts = np.bincount(of_cell).astype(float)
+    members = [set(own[:FEWEST_SUBJECTS]) for own in np.split(owners, counts.cumsum()[:-1].astype(int))]
+    while counts.min() < FEWEST_SUBJECTS and np.isfinite(counts).sum() > 1:
+        small = counts.argmin()
+        counts[small] = np.inf
+        distances = ((centres - centres[small]) ** 2).sum(1)
+        near = np.where(np.isfinite(counts), distances, np.inf).argmin()
+        sizes[near] += sizes[small]
+        centres[near] += (centres[small] - centres[near]) * sizes[small] / sizes[near]
+        members[near] |= members[small]
+        counts[near], joined[joined == small] = len(members[near]), near
+    return np.unique(joined, return_inverse=True)[1][cells]
