@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from .._utils.arrays import Array, Codes, Flags
-from ..approximators._checks import require_counts
 from ..errors import DataError
 from ..transitions import Transitions
+from ..transitions._checks import check_horizon
 from ..transitions._episodes import discounts_of, products_before, steps_of, weights_of
 from ..transitions._transitions import splitter, take
 from ._estimators import Control, Episodes, Statistic, logged_value
@@ -23,7 +23,7 @@ def choose_horizon(data: Transitions, horizon: int | None, extrapolate: bool) ->
     shortest = int(lengths[is_truncated].min(initial=longest))
     if horizon is None:
         return longest if extrapolate else shortest
-    require_counts(horizon=horizon)
+    check_horizon(horizon)
     if is_truncated.any() and horizon > (longest if extrapolate else shortest):
         raise DataError(
             f"horizon={horizon} is beyond {np.sum(lengths[is_truncated] < horizon)} episodes that are "

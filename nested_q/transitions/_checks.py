@@ -8,9 +8,12 @@ import numpy as np
 
 from .._tables.columns import listed
 from .._utils.arrays import Flags
+from ..approximators._checks import require_counts
 from ..errors import DataError
-from ._episodes import steps_of
 from ._transitions import Transitions
+
+MAX_HORIZON = 10_000
+"""More than a year of hourly decisions. An evaluation's time and memory grow in proportion."""
 
 
 def require_transitions(data: object) -> None:
@@ -48,6 +51,12 @@ def check_data(data: Transitions, gamma: float, each_group: bool = False) -> Non
             )
 
 
+def check_horizon(horizon: int) -> None:
+    require_counts(horizon=horizon)
+    if horizon > MAX_HORIZON:
+        raise ValueError(f"horizon={horizon:,} is beyond the limit of {MAX_HORIZON:,} steps. Lower it.")
+
+
 def check_stages(data: Transitions, horizon: int | None) -> None:
     if horizon is None:
         if unmeasured := data.schema.protocol.unmeasured:
@@ -55,5 +64,5 @@ def check_stages(data: Transitions, horizon: int | None) -> None:
                 f"Column {listed(unmeasured)} is missing in every row of some steps. If those are a study's "
                 "stages, give NFQI(horizon=...) (--horizon). If not, fill it in or use impute (--impute)."
             )
-    elif horizon > (longest := steps_of(data).max() + 1):
-        raise DataError(f"horizon={horizon}, but the longest episode has {longest} decisions. Lower it.")
+    elif horizon > (longest := data.visits.max() + 1):
+        raise DataError(f"horizon={horizon}, but the longest episode has {longest} stages. Lower it.")

@@ -1,4 +1,4 @@
-"""A row's stage: its place in its episode, as a last column of the state."""
+"""A row's stage: its visit in the study's schedule, as a last column of the state."""
 
 from __future__ import annotations
 
@@ -21,26 +21,34 @@ from ._transitions import Transitions, take
 _GIVE_STAGE = "give stage= (--stage), counted from 1"
 
 
+def _next_visits(data: Transitions) -> Codes:
+    """Of the next states: the next row's, which is further on after a missed visit."""
+    ahead, own = np.roll(data.visits, -1), slice(len(data.schema.own_columns))
+    skips = ~np.roll(data.starts, -1) & (ahead > data.visits + 1)
+    # Next states from columns of their own may be those of the visits that have no row.
+    are_rows = np.array_equal(data.next_states[skips, own], data.states[np.roll(skips, 1), own])
+    return np.where(skips & are_rows, ahead, data.visits + 1)
+
+
 def with_stages(data: Transitions) -> Transitions:
     """Of whole episodes. A part of the result still knows its stages."""
     if data.schema.has_stages:
         return data
-    stages = data.visits + 1.0
     return replace(
         data,
         schema=replace(data.schema, columns=(*data.schema.columns, StateColumn(STAGE))),
-        states=np.c_[data.states, stages],
-        next_states=np.c_[data.next_states, stages + 1 + 0 * data.next_states[:, 0]],
+        states=np.c_[data.states, data.visits + 1.0],
+        next_states=np.c_[data.next_states, _next_visits(data) + 1 + 0 * data.next_states[:, 0]],
     )
 
 
 def staged(data: Transitions, horizon: int | None) -> Transitions:
-    """As a model with this horizon sees them: its last stage ends every episode."""
+    """As a model with this horizon sees them: an episode ends with its last row within the stages."""
     if horizon is None:
         return data
     data = with_stages(data)
     data = take(data, data.states[:, -1] <= horizon)
-    ends = data.terminals | (data.states[:, -1] == horizon)
+    ends = data.terminals | (data.states[:, -1] == horizon) | (data.next_states[:, -1] > horizon)
     return replace(data, terminals=ends, next_states=np.where(ends[:, None], np.nan, data.next_states))
 
 
