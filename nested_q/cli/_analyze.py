@@ -10,7 +10,9 @@ import click
 
 import nested_q as nq
 
+from .._utils.files import is_stream
 from . import _options
+from ._outputs import check_outputs, deliver
 
 
 @click.command()
@@ -27,11 +29,9 @@ from . import _options
 )
 @click.option("--folds", type=click.IntRange(2), default=3, help="Of the verdict.")
 @_options.jobs_options
-@click.option("--report", type=Path, metavar="FILE", help="The HTML page to write.")
-@click.option("--out", type=Path, metavar="FILE", help="The model file to write.")
-@click.option(
-    "--rule-out", type=Path, metavar="FILE", help="A model file to write, whose policy is the rule."
-)
+@_options.page_output("The HTML page to write.")
+@_options.model_output("--out", "The model file to write.")
+@_options.model_output("--rule-out", "A model file to write, whose policy is the rule.")
 @click.option(
     "--checkpoint",
     type=Path,
@@ -53,9 +53,10 @@ def analyze(
 ) -> None:
     """From a TABLE of decisions to a policy, a rule in words, and a verdict on each."""
     outputs = [path for path in (report, out, rule_out) if path is not None]
-    if checkpoint is None and outputs and not (outputs[0].exists() and not outputs[0].is_file()):
-        checkpoint = outputs[0].with_name(f"{outputs[0].name}.checkpoint")
-    _options.check_outputs([*outputs, checkpoint], options["table"])
+    if checkpoint is None:
+        checkpoint = next((Path(f"{path}.checkpoint") for path in outputs if not is_stream(path)), None)
+    check_outputs([*outputs, checkpoint], options["table"])
+    from ..model._checkpoint import removing_checkpoints_last
     from ._inputs import study
 
     with warnings.catch_warnings(record=True) as of_table:
@@ -67,20 +68,23 @@ def analyze(
     settings = {
         name: value for name, value in settings.items() if value is not None and name != "approximator"
     }
-    result = nq.analyze(
-        data,
-        candidates=models if approximator else None,
-        rule_depth=rule_depth or 3,
-        behavior=behavior,
-        folds=folds,
-        level=level,
-        n_jobs=jobs,
-        checkpoint=checkpoint,
-        **settings,
-    )
-    result.notes[:0] = [str(one.message) for one in of_table if issubclass(one.category, nq.DataWarning)]
-    click.echo(result)
-    for path, write in ((report, result.report), (out, result.model.save), (rule_out, result.rule.save)):
-        if path is not None:
-            write(path)
-            click.echo(f"Wrote {path}", err=True)
+    with removing_checkpoints_last():
+        result = nq.analyze(
+            data,
+            candidates=models if approximator else None,
+            rule_depth=rule_depth or 3,
+            behavior=behavior,
+            folds=folds,
+            level=level,
+            n_jobs=jobs,
+            checkpoint=checkpoint,
+            **settings,
+        )
+        result.notes[:0] = [str(one.message) for one in of_table if issubclass(one.category, nq.DataWarning)]
+        deliver(
+            (out, result.model.save),
+            (rule_out, result.rule.save),
+            (report, result.report),
+            text=result.__str__,
+            checkpoint=checkpoint,
+        )

@@ -17,17 +17,20 @@ from ._mimic import mimic
 from ._options import (
     EXISTING_FILE,
     approximators,
-    check_outputs,
+    figure_output,
     file_options,
     jobs_options,
     model_options,
+    model_output,
     names,
+    page_output,
     rule_options,
     stage_options,
     table_format,
     table_options,
     table_output,
 )
+from ._outputs import check_outputs, deliver, print_any_text, say
 from ._reproduce import reproduce
 from ._rules import different_rules
 
@@ -38,9 +41,13 @@ if TYPE_CHECKING:
 class _Commands(click.Group):
     """Reports a user's mistake, and any warning, as one line on stderr."""
 
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        print_any_text()
+        return super().main(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: click.echo(f"Warning: {message}", err=True)
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", err=True)
             try:
                 return super().invoke(ctx)
             except BrokenPipeError:
@@ -65,7 +72,7 @@ def main() -> None:
     default="gp",
     help="The function class. auto chooses one from the data, and keeps to the support.",
 )
-@click.option("--out", required=True, type=Path, metavar="FILE", help="The model file to write.")
+@model_output("--out", "The model file to write.", required=True)
 @click.option("--checkpoint", type=Path, metavar="FILE", help="Keep the work here, and resume from it.")
 @click.option(
     "--coefficients",
@@ -90,25 +97,30 @@ def fit(
         raise click.UsageError("--checkpoint needs a named --approximator.")
     from .._tables.labels import as_text
     from .._tables.writing import write_table
+    from ..model._checkpoint import removing_checkpoints_last
     from ._inputs import study
     from ._report import describe_fit
 
-    data, models, _ = study([approximator], **options)
-    if approximator == "auto":
-        settings = {
-            name: value for name, value in models["auto"].get_params(deep=False).items() if value is not None
-        }
-        del settings["approximator"]
-        model = (choice := nq.choose_model(data, **settings)).model
-        click.echo(f"{choice}\n")
-    else:
-        model = models[approximator].fit(data, checkpoint=checkpoint)
-    model.save(out)
-    click.echo(f"{describe_fit(model, data, level)}\n\nWrote {out}")
-    if coefficients is not None:
+    def write_coefficients(path: Path) -> None:
         table = model.coefficients(level)
-        write_table(coefficients, [table.assign(action=table["action"].map(as_text))])
-        click.echo(f"Wrote {coefficients}")
+        write_table(path, [table.assign(action=table["action"].map(as_text))])
+
+    data, models, _ = study([approximator], **options)
+    with removing_checkpoints_last():
+        if approximator == "auto":
+            given = models["auto"].get_params(deep=False)
+            settings = {name: value for name, value in given.items() if value is not None}
+            del settings["approximator"]
+            choice = nq.choose_model(data, **settings)
+            model, reasons = choice.model, f"{choice}\n\n"
+        else:
+            model, reasons = models[approximator].fit(data, checkpoint=checkpoint), ""
+        deliver(
+            (out, model.save),
+            (coefficients, write_coefficients),
+            text=lambda: reasons + describe_fit(model, data, level),
+            checkpoint=checkpoint,
+        )
 
 
 @main.command()
@@ -130,7 +142,7 @@ def fit(
 @click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
 @jobs_options
 @table_output(required=False)
-@click.option("--report", type=Path, metavar="FILE", help="An HTML page to write.")
+@page_output("An HTML page to write.")
 def compare(
     approximator: list[str],
     level: float,
@@ -159,13 +171,11 @@ def compare(
         horizon=horizon,
         n_jobs=jobs,
     )
-    click.echo(result)
-    if out is not None:
-        write_table(out, [with_group_columns(result.table, data)])
-    if report is not None:
-        result.report(report)
-    for path in filter(None, (out, report)):
-        click.echo(f"Wrote {path}", err=True)
+    deliver(
+        (out, lambda path: write_table(path, [with_group_columns(result.table, data)])),
+        (report, result.report),
+        text=result.__str__,
+    )
 
 
 @main.command()
@@ -241,7 +251,7 @@ def predict(
 
     write_table(out, (lines(*chunk) for chunk in serving.posterior_chunks(states)))
     kind = next(serving.posterior_chunks(states))[1].interval(level).description
-    click.echo(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
+    say(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
 
 
 @main.command("wide-to-long")
@@ -289,13 +299,13 @@ def wide_to_long(
     )
     long = nq.wide_to_long(frame, action=action, reward=rewards, state=states, blank=blank)
     write_table(out, [long])
-    click.echo(f"Wrote {out}: {len(long):,} decisions for {len(frame):,} patients", err=True)
+    say(f"Wrote {out}: {len(long):,} decisions for {len(frame):,} patients", err=True)
 
 
 @main.command()
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of the simulated data and the fits.")
-@click.option("--out", type=Path, default="nested-q-demo.png", metavar="FILE", help="The plot to write.")
-@click.option("--report", type=Path, metavar="FILE", help="Analyze a ward instead, and write this HTML page.")
+@figure_output("--out", "The plot to write.", default="nested-q-demo.png")
+@page_output("Analyze a ward instead, and write this HTML page.")
 def demo(seed: int, out: Path, report: Path | None) -> None:
     """Set estimates beside the exact answers of a simulated problem.
 
@@ -304,7 +314,7 @@ def demo(seed: int, out: Path, report: Path | None) -> None:
     check_outputs([report or out])
     from . import _demo, _ward_demo
 
-    (_demo if report is None else _ward_demo).run(seed, report or out, click.echo)
+    (_demo if report is None else _ward_demo).run(seed, report or out)
 
 
 main.add_command(analyze)

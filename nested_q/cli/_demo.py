@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from sklearn.preprocessing import SplineTransformer
 
-from .._utils.files import replacing
 from ..approximators import BayesianNeural, GaussianProcess, HierarchicalLinear, RandomForest
 from ..envs import NestedDosing
 from ..model import NFQI
 from ..plots._style import palette
 from ..posterior import Posterior
 from ..transitions import Transitions
+from ._outputs import deliver, say, write_figure
 
 _GROUPS = {"background": (NestedDosing(0.0), 200), "foreground": (NestedDosing(1.0), 40)}
 _DOSES = dict(zip(("no dose", "low dose", "high dose"), palette(3), strict=True))
@@ -43,7 +42,7 @@ def simulate(seed: int) -> Transitions:
     )
 
 
-def run(seed: int, out: Path, say: Callable[[str], None]) -> None:
+def run(seed: int, out: Path) -> None:
     data = simulate(seed)
     truth = {group: env.optimal_q(_LEVELS) for group, (env, _) in _GROUPS.items()}
     approximators = {
@@ -66,9 +65,7 @@ def run(seed: int, out: Path, say: Callable[[str], None]) -> None:
             rmse = np.sqrt(np.mean((q.mean - truth[group]) ** 2))
             covered = np.mean((lower <= truth[group]) & (truth[group] <= upper))
             say(f"{name:18}{group:12}{rmse:7.2f}{np.mean(upper - lower):7.2f}{covered:9.0%}{seconds:9.1f}")
-    with replacing(out) as stream:
-        _plot(fits, truth).savefig(stream, format=out.suffix[1:] or "png", dpi=110)
-    say(f"\nWrote {out}")
+    deliver((out, lambda path: write_figure(path, _plot(fits, truth), dpi=110)))
 
 
 def _plot(fits: dict[str, dict[str, Posterior]], truth: dict[str, np.ndarray]) -> Figure:

@@ -13,6 +13,7 @@ import nested_q as nq
 from .._utils.classes import APPROXIMATORS, approximator
 from . import _options
 from ._options import EXISTING_FILE
+from ._outputs import check_outputs, deliver
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -120,7 +121,7 @@ def _refuse_beside_verdict(has_folds: bool) -> None:
 @_options.seed_option
 @_options.device_option
 @_options.table_output(required=False)
-@click.option("--plot", type=Path, metavar="FILE", help="A forest plot to write, as PNG.")
+@_options.figure_output("--plot", "A forest plot to write, as PNG, PDF or SVG.")
 def evaluate(
     model_file: Path,
     table: Path,
@@ -143,7 +144,7 @@ def evaluate(
 
     The state and the groups are the model's, unless they are given.
     """
-    _options.check_outputs([out, plot], model_file, table, *filter(None, [against]))
+    check_outputs([out, plot], model_file, table, *filter(None, [against]))
     if verdict := verdict or folds is not None or against is not None:
         _refuse_beside_verdict(folds is not None)
     from sklearn.base import clone
@@ -183,14 +184,11 @@ def evaluate(
         found = nq.ope.assess(
             data, policy, against=next(iter(other), None), behavior=behavior, folds=folds, **common
         )
-        click.echo(describe_assessment(found))
         result = found.verdict
     else:
         result = nq.ope.evaluate(data, policy, behavior, **settings)
-        click.echo(describe_evaluation(result))
-    if out is not None:
-        write_table(out, [with_group_columns(result, data)])
-    if plot is not None:
-        write_forest_plot(plot, result)
-    for path in filter(None, (out, plot)):
-        click.echo(f"Wrote {path}", err=True)
+    deliver(
+        (out, lambda path: write_table(path, [with_group_columns(result, data)])),
+        (plot, lambda path: write_forest_plot(path, result)),
+        text=lambda: describe_assessment(found) if verdict else describe_evaluation(result),
+    )

@@ -10,7 +10,8 @@ import click
 
 import nested_q as nq
 
-from ._options import EXISTING_FILE, EXISTING_FOLDER, check_outputs
+from ._options import EXISTING_FILE, EXISTING_FOLDER, table_output
+from ._outputs import check_outputs, deliver, say
 
 chart_option = click.option(
     "--chart", type=EXISTING_FILE, help="The chartevents table, if it is not in icu/."
@@ -46,7 +47,7 @@ def _show_items(context: click.Context, _option: click.Parameter, wanted: bool) 
 @click.option("--target", type=float, nargs=2, default=(3.5, 4.5), metavar="LOW HIGH", help="In mmol/L.")
 @click.option("--death", default=100.0, help="The penalty for dying in the ICU.")
 @click.option("--hindsight", is_flag=True, help="Add the features that leak the future.")
-@click.option("--out", required=True, type=Path, metavar="FILE", help="The Parquet or CSV file to write.")
+@table_output()
 def mimic(folder: Path, out: Path, **options: Any) -> None:
     """Turn MIMIC-IV, with hosp/ and icu/ in DIR, into a table of potassium decisions."""
     from .._tables.writing import is_parquet, write_table
@@ -56,9 +57,8 @@ def mimic(folder: Path, out: Path, **options: Any) -> None:
     check_outputs([out], *inputs)
     reward = nq.envs.PotassiumReward(*(options.pop(name) for name in ("weights", "sigma", "target", "death")))
     cohort = nq.clinical.read_mimic(folder, reward=reward, **options)
-    write_table(out, [cohort.table])
-    click.echo(f"{cohort}\n\nWrote {out}")
+    deliver((out, lambda path: write_table(path, [cohort.table])), text=cohort.__str__)
     if not is_parquet(out):
         roles = cohort.table.attrs["roles"]
         flags = (f"--{role} {','.join(value) if role == 'state' else value}" for role, value in roles.items())
-        click.echo(f"A CSV file does not record what its columns are for. Read it with: {' '.join(flags)}")
+        say(f"Only Parquet records what the columns are for. Read it with: {' '.join(flags)}")

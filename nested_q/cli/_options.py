@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,14 @@ from typing import Any
 import click
 
 from .._utils.classes import APPROXIMATORS, approximator
-from .._utils.files import check_writable
 
 Decorator = Callable[[Any], Any]
 
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
+_PAGES = (".html", ".htm")
+_FIGURES = (".png", ".pdf", ".svg", ".svgz", ".eps", ".ps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp")
 
 
 def names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:
@@ -147,7 +148,11 @@ model_options = with_options(
     click.option(
         "--scheme", default="joint", help="joint, two-stage, background-first, pooled, separate or transfer."
     ),
-    click.option("--gamma", type=click.FloatRange(0, 1), default=0.9, help="The discount."),
+    click.option(
+        "--gamma",
+        type=click.FloatRange(0, 1),
+        help="The discount. By default a study with an end is not discounted, and others use 0.9.",
+    ),
     click.option("--draws", type=click.IntRange(2), help="Posterior draws."),
     click.option("--q-range", type=float, nargs=2, metavar="LOW HIGH", help="Known bounds on Q."),
     click.option(
@@ -236,11 +241,25 @@ def table_output(required: bool = True) -> Decorator:
     )
 
 
-def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:
-    paths = [path for path in outputs if path is not None]
-    for path in paths:
-        check_writable(path)
-        if path.exists() and any(path.samefile(other) for other in inputs):
-            raise click.UsageError(f"{path} is also an input, and would be overwritten.")
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise click.UsageError("Two outputs name the same file.")
+def _output(flag: str, text: str, kind: str, fits: Callable[[str], bool], **more: Any) -> Decorator:
+    """A file whose ending must not promise another format."""
+
+    def check(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
+        if path is not None and path.suffix and not fits(path.suffix.lower()):
+            raise ValueError(f"Cannot write {path}: {flag} writes {kind}.")
+        return path
+
+    return click.option(flag, type=Path, metavar="FILE", callback=check, help=text, **more)
+
+
+def page_output(text: str) -> Decorator:
+    return _output("--report", text, "an HTML page. End its name in .html", _PAGES.__contains__)
+
+
+def figure_output(flag: str, text: str, **more: Any) -> Decorator:
+    return _output(flag, text, "a plot. End its name in .png, .pdf or .svg", _FIGURES.__contains__, **more)
+
+
+def model_output(flag: str, text: str, **more: Any) -> Decorator:
+    others = (*_PAGES, *_FIGURES, ".csv", ".tsv", ".xlsx", ".parquet", ".feather", ".dta")
+    return _output(flag, text, "a model. End its name in .nq", lambda ending: ending not in others, **more)

@@ -9,12 +9,12 @@ import pandas as pd
 
 from .._tables.groups import Grouping
 from .._tables.labels import as_text
-from .._utils.files import replacing
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..model._prior import describe
 from ..transitions import Transitions
 from ..transitions._stages import staged
+from ._outputs import write_figure
 
 if TYPE_CHECKING:
     from ..ope import Assessment
@@ -131,5 +131,4 @@ def write_forest_plot(path: Path, table: pd.DataFrame) -> None:
     figure = Figure(figsize=(6.4, 3.6 * len(groups)), layout="constrained")
     for group, ax in zip(groups, figure.subplots(len(groups), squeeze=False).flat, strict=True):
         plots.evaluation(table, group, paired=True, ax=ax)
-    with replacing(path) as stream:
-        figure.savefig(stream, format="png", dpi=130)
+    write_figure(path, figure, dpi=130)

@@ -10,8 +10,10 @@ import click
 
 import nested_q as nq
 
+from .._utils.files import check_writable
 from ._mimic import chart_option
 from ._options import EXISTING_FOLDER, jobs_options, with_options
+from ._outputs import say
 
 _QUICK_SEEDS = 2
 
@@ -46,15 +48,24 @@ def _seeds(seeds: int) -> Callable[[Any], Any]:
     )
 
 
+def _check_folder(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise NotADirectoryError(f"Cannot write to {out}: it is a file. Give a folder's name.")
+    out.mkdir(parents=True, exist_ok=True)
+    for path in (out / "tables.csv", *out.glob("*.csv"), *out.glob("*.png")):
+        check_writable(path)
+
+
 def _tell(messages: Iterable[str]) -> None:
     for message in messages:
-        click.echo(message)
+        say(message)
 
 
 @_study
 @_seeds(10)
 def cartpole(out: Path, seeds: int, quick: bool, jobs: int) -> None:
     """The CartPole figures of the NFQI paper."""
+    _check_folder(out)
     from .._studies.cartpole_figures import reproduce
 
     _tell(reproduce(out, seeds, quick, jobs))
@@ -64,6 +75,7 @@ def cartpole(out: Path, seeds: int, quick: bool, jobs: int) -> None:
 @_seeds(100)
 def ope(out: Path, seeds: int, quick: bool, jobs: int) -> None:
     """The off-policy estimators' errors on the simulators of the SCOPE paper."""
+    _check_folder(out)
     from .._studies.ope_figures import reproduce
 
     _tell(reproduce(out, seeds, quick, jobs))
@@ -76,8 +88,8 @@ def clinical(out: Path, quick: bool, jobs: int, mimic: Path | None, chart: Path 
     """The potassium repletion experiment of the NFQI paper."""
     if chart is not None and mimic is None:
         raise click.UsageError("--chart needs --mimic.")
+    _check_folder(out)
     from .._studies.clinical_figures import reproduce
 
-    out.mkdir(parents=True, exist_ok=True)
     cohort = nq.clinical.simulate() if mimic is None else nq.clinical.read_mimic(mimic, chart=chart)
     _tell(reproduce(cohort, out, quick, jobs))

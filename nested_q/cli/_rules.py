@@ -11,6 +11,7 @@ import nested_q as nq
 
 from .._utils.classes import APPROXIMATORS
 from . import _options
+from ._outputs import check_outputs, deliver
 
 
 @click.command("different-rules")
@@ -26,7 +27,7 @@ from . import _options
 @_options.table_output(required=False)
 def different_rules(approximator: str, level: float, margin: float, out: Path | None, **options: Any) -> None:
     """Fit a model to a TABLE, and test whether each group needs a rule other than the background's."""
-    _options.check_outputs([out], options["table"])
+    check_outputs([out], options["table"])
     from .._tables.writing import write_table
     from ..comparison._rules import check_question
     from ._inputs import study
@@ -35,8 +36,9 @@ def different_rules(approximator: str, level: float, margin: float, out: Path | 
     data, models, _ = study([approximator], **options)
     check_question(models[approximator].get_params(deep=False), level, margin)
     result = nq.different_rules(models[approximator].fit(data), data, level=level, margin=margin)
-    click.echo(result)
-    if out is not None:
+
+    def write(path: Path) -> None:
         table = result.table.set_axis(result.table.index.to_flat_index().rename("group")).reset_index()
-        write_table(out, [with_group_columns(table, data)])
-        click.echo(f"Wrote {out}", err=True)
+        write_table(path, [with_group_columns(table, data)])
+
+    deliver((out, write), text=result.__str__)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
 
-from .._analysis import analyze
+from .._analysis import Analysis, analyze
 from ..envs import NestedWard, collect
 from ..model import NFQI
 from ..transitions import Transitions
+from ._outputs import deliver, say
 
 _WARDS = {"others": NestedWard(), "diabetic": NestedWard(diabetic=True)}
 _EPISODES = {"others": 800, "diabetic": 200}
@@ -42,9 +42,7 @@ def exact_gain(model: NFQI, group: str, steps: int) -> float:
     return ward.value(actions, steps) - ward.value(_HABIT(ward.nodes), steps)
 
 
-def run(seed: int, report: Path, say: Callable[[str], None]) -> None:
-    say("A simulated sepsis ward: 1,000 stays, a fifth diabetic. Discharge pays 1, and death −1.\n")
-    result = analyze(simulate(seed), gamma=NestedWard.GAMMA, seed=seed, n_jobs=2)
+def _beside_exact_gains(result: Analysis) -> str:
     tables = {
         name: verdict.set_index("group")[["verdict", "gain", "lower", "upper"]].assign(
             exact=[exact_gain(model, group, verdict.attrs["horizon"]) for group in verdict["group"]]
@@ -54,7 +52,13 @@ def run(seed: int, report: Path, say: Callable[[str], None]) -> None:
             ("rule", result.rule, result.rule_verdict),
         )
     }
-    say(f"{result.rule}\n\nThe gain over usual care: from the log alone, with a 90% interval, and exact")
-    say(pd.concat(tables).round(2).to_string(index_names=False))
-    result.report(report)
-    say(f"\nWrote {report}")
+    return (
+        f"{result.rule}\n\nThe gain over usual care: from the log alone, with a 90% interval, and exact\n"
+        + pd.concat(tables).round(2).to_string(index_names=False)
+    )
+
+
+def run(seed: int, report: Path) -> None:
+    say("A simulated sepsis ward: 1,000 stays, a fifth diabetic. Discharge pays 1, and death −1.\n")
+    result = analyze(simulate(seed), gamma=NestedWard.GAMMA, seed=seed, n_jobs=2)
+    deliver((report, result.report), text=lambda: _beside_exact_gains(result))

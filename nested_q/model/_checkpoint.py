@@ -7,7 +7,9 @@ import hmac
 import os
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,7 +19,7 @@ import joblib
 import torch
 
 from .._fqi.resources import resolve_device
-from .._utils.files import check_writable, replacing
+from .._utils.files import check_writable, is_stream, replacing
 from ..errors import FitWarning, ModelFileError
 from ..transitions import Transitions
 from ._settings_json import fingerprint
@@ -27,6 +29,20 @@ _INTERVAL = 30.0
 """Seconds."""
 _WORK_PER_WRITE = 10
 """So that writing takes at most a tenth of the time."""
+_to_remove: ContextVar[list[Path] | None] = ContextVar("checkpoints to remove", default=None)
+
+
+@contextmanager
+def removing_checkpoints_last() -> Iterator[None]:
+    """Work that is finished inside keeps its checkpoint until the block ends, and for good if that fails."""
+    paths: list[Path] = []
+    token = _to_remove.set(paths)
+    try:
+        yield
+    finally:
+        _to_remove.reset(token)
+    for path in paths:
+        path.unlink(missing_ok=True)
 
 
 class Checkpoint:
@@ -34,6 +50,8 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str], settings: Mapping[str, Any], data: Transitions) -> None:
         check_writable(path)
+        if is_stream(Path(path)):
+            raise ValueError(f"A checkpoint must be a file, and {path} is a device or a pipe.")
         self._path, self._signature = Path(path), hashlib.sha256().digest_size
         arrays = [value for name, value in vars(data).items() if name not in ("schema", "index")]
         # "auto" differs between machines, so the file names the device that the work is really on.
@@ -83,15 +101,26 @@ class Checkpoint:
 
     def write(self, work: object) -> None:
         start = time.monotonic()
-        with replacing(self._path) as stream:
-            stream.write(_MAGIC + bytes(self._signature) + f"{self._device}\n".encode())
-            torch.save(work, stream, cloudpickle, pickle_protocol=5)
-            stream.seek(len(_MAGIC) + self._signature)
-            signature = self._sign(stream)
-            stream.seek(len(_MAGIC))
-            stream.write(signature)
+        try:
+            with replacing(self._path) as stream:
+                stream.write(_MAGIC + bytes(self._signature) + f"{self._device}\n".encode())
+                torch.save(work, stream, cloudpickle, pickle_protocol=5)
+                stream.seek(len(_MAGIC) + self._signature)
+                signature = self._sign(stream)
+                stream.seek(len(_MAGIC))
+                stream.write(signature)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as the second.
+            warnings.warn(
+                f"The checkpoint {self._path} could not be written ({error}). The work goes on, but an "
+                "interruption would lose it. Check that folder and its free space.",
+                FitWarning,
+                stacklevel=4,
+            )
         end = time.monotonic()
         self._due = end + max(_INTERVAL, _WORK_PER_WRITE * (end - start))
 
     def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
+        if (later := _to_remove.get()) is None:
+            self._path.unlink(missing_ok=True)
+        else:
+            later.append(self._path)

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from .._tables.columns import plain
 from ..approximators.base import Parameter
+
+
+def _coordinate(labels: Iterable[Any]) -> NDArray[Any]:
+    """netCDF holds numbers, times or text, one kind to an axis. Any other labels become their text."""
+    index = pd.Index(given := [plain(label) for label in labels], tupleize_cols=False)
+    if (values := index.to_numpy()).dtype.kind in "biufMm":
+        return values
+    texts = list(map(str, given))
+    # 1 and "1" stay two labels.
+    return np.array(texts if len(set(texts)) == len(set(given)) else list(map(repr, given)), dtype=str)
 
 
 def _dataset(parameters: Mapping[str, Parameter], attrs: Mapping[str, str]) -> Any:
@@ -16,10 +28,8 @@ def _dataset(parameters: Mapping[str, Parameter], attrs: Mapping[str, str]) -> A
 
     arrays = {}
     for name, (draws, axes) in parameters.items():
-        coords = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
-        coords |= {
-            axis: pd.Index(list(labels), tupleize_cols=False).to_numpy() for axis, labels in axes.items()
-        }
+        coords: dict[str, Any] = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
+        coords |= {axis: _coordinate(labels) for axis, labels in axes.items()}
         arrays[name] = xarray.DataArray(draws, coords=coords, dims=list(coords))
     return xarray.Dataset(arrays, attrs=dict(attrs))
 
