@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import pandas as pd
 
 from .._tables.actions import ActionColumn, learn_actions, with_declared
 from .._tables.availability import is_available
-from .._tables.columns import complete, flags, listed, numbers, pick, pick_each, plain, refuse
+from .._tables.columns import flags, listed, pick, pick_each, plain, refuse
 from .._tables.groups import Grouping, learn_groups
 from .._tables.labels import identities
 from .._tables.protocol import Course, Protocol, episode_codes
@@ -19,8 +18,9 @@ from .._tables.schedule import learn_schedule
 from .._tables.schema import Schema
 from .._tables.times import check_distinct, in_units, times
 from .._utils.arrays import Array, Codes, Flags
-from ..errors import DataError, DataWarning
+from ..errors import DataError
 from . import _weights
+from ._endings import Endings
 from ._roles import Roles
 from ._states import Reader, States
 from ._suspects import warn_of_far_values, warn_of_groups_apart
@@ -59,9 +59,10 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     course = Course.in_order(episodes)
     continues = np.roll(course.steps, -1) > 0
 
-    outcomes, kept = _rewards(
-        roles.cells(frame, roles.reward), ~continues & ~terminals & (roles.next_state is None)
-    )
+    rewards, terminals, kept = Endings(
+        roles.cells(frame, roles.reward), terminals, course.steps, when, roles
+    ).read()
+    outcomes = rewards[kept]
     decisions = [roles.cells(frame, name)[kept] for name in roles.action_names(frame)]
     action_labels, actions = learn_actions(decisions)
     if roles.actions is not None:
@@ -165,21 +166,3 @@ def _groups(frame: pd.DataFrame, roles: Roles) -> tuple[Grouping, Codes]:
             f"The background is {roles.background!r}, but no groups are given. Name the group column."
         )
     return Grouping(), np.zeros(len(frame), dtype=np.int64)
-
-
-def _rewards(column: pd.Series, is_truncated: Flags) -> tuple[Array, Flags | slice]:
-    """Of the rows that are kept, and those rows. A dropout's last row may lack its reward."""
-    is_lost = is_truncated & column.isna().to_numpy()
-    kept: Flags | slice = slice(None)
-    if is_lost.any() and not is_lost.all():
-        kept = ~is_lost
-        warnings.warn(
-            f"Column {column.name!r} is blank in the last row of {is_lost.sum():,} truncated episodes: row "
-            f"{listed(column.index[is_lost], 3)}. They count as dropouts: such a row is no decision, and "
-            "only gives the row before it its next state. If an episode ended there, give it a reward and "
-            "mark it as terminal.",
-            DataWarning,
-            stacklevel=4,
-        )
-    remedy = "Fill it in. If the patient dropped out there, end the episode with this row, as not terminal."
-    return numbers(complete(column[kept], remedy)), kept

@@ -45,5 +45,8 @@ def arrays(datasets: Any) -> dict[str, Any]:
     is_discrete = all(isinstance(one.observation_space, spaces.Discrete) for one in loaded.values())
     return found | {
         "episodes": np.repeat(np.arange(len(episodes)), [len(episode[0]) for episode in episodes]),
-        "categorical": ["x0"] * is_discrete,
+        "categorical": ["x0"] if is_discrete else [],
+        # An environment says where it ends, and has no codes for missing values.
+        "last_rows": "truncated",
+        "real": ["rewards", *(f"x{column}" for column in range(found["states"].shape[1]))],
     }

@@ -27,11 +27,13 @@ class Roles:
     group: Any
     background: Any
     terminal: Hashable | None
+    last_rows: str | None
     next_state: list[Hashable] | None
     subject: Hashable | None
     categorical: list[Hashable]
     impute: str | None
     missing: Any
+    real: list[Hashable]
     scale_within_groups: list[Hashable]
     date_format: str | None
     time_unit: Any
@@ -82,6 +84,10 @@ class Roles:
                 raise DataError(
                     f"missing names {name!r}, which is not a state, action, reward or group column."
                 )
+        if strangers := [name for name in self.real if name not in (*self.state, self.reward)]:
+            raise DataError(f"real names {strangers[0]!r}, which is not a state or reward column.")
+        if self.last_rows not in (None, "terminal", "truncated"):
+            raise ValueError(f"last_rows must be None, 'terminal' or 'truncated', not {self.last_rows!r}.")
         if self.impute not in (None, "median", "carry"):
             raise ValueError(f"impute must be None, 'median' or 'carry', not {self.impute!r}.")
         if not isinstance(self.minimize, bool | np.bool_):

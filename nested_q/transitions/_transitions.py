@@ -73,9 +73,11 @@ class Transitions:
         categorical: Sequence[Hashable] | str = (),
         impute: str | None = None,
         missing: Sequence[Any] | Mapping[Hashable, Any] = (),
+        real: Sequence[Hashable] | str = (),
         scale_within_groups: Sequence[Hashable] | str = (),
         date_format: str | None = None,
         # The study's design, which docs/designs.md describes.
+        last_rows: str | None = None,
         lags: int | Mapping[Hashable, int | str | Sequence[int | str]] | None = None,
         time_unit: float | str | timedelta | None = None,
         weight: Hashable | Mapping[str, Hashable] | None = None,
@@ -86,18 +88,18 @@ class Transitions:
         """Read a long table, of pandas, polars or Arrow, with one row per decision, in any order.
 
         The arguments name the columns (`episode` to `subject`), say how to read their cells (`categorical` to
-        `date_format`), and describe the study's design (from `lags` on).
+        `date_format`), and describe the study's design (from `last_rows` on).
 
         Args:
             episode, time: Together they identify a row; time orders an episode, whose key may be a list.
             state: What was known before the action. Words and booleans are categories.
             action: The decision. With several columns it is their combination, labelled by a tuple.
-            reward: What followed it. Only the last row of a truncated episode may go without.
+            reward: What followed it. A dropout's last row may go without; so may all rows but the last.
             group: The group column. With several, each level of each has a term of its own, and a group
                 is their combination, labelled by a tuple.
             background: The level that the others borrow from. Without one, the levels are exchangeable.
                 For several columns: a mapping by column, a list, or a level of the first that has it.
-            terminal: True where no value follows. An episode that ends otherwise is truncated.
+            terminal: True where no value follows. Other last rows are read by `last_rows`.
             next_state: One column per state column. By default, the episode's next row.
             subject: The person behind several episodes, who is then kept whole in splits.
             categorical: State columns to treat as categories whatever they hold.
@@ -105,9 +107,13 @@ class Transitions:
                 first takes the episode's last value, and adds an indicator of what was missing.
             missing: Values that mean missing in the state and the reward, such as [-999], or those of
                 each column, such as {"k": [-999, "hemolysed"]}. The model remembers them.
+            real: State or reward columns whose values are all meant, even those that look like codes for
+                missing, which are otherwise refused.
             scale_within_groups: State columns whose scale differs by group, as two drugs' doses do. Groups
                 then borrow from each other at equal z-scores. All that you give and see stays in your units.
             date_format: Of `time`, such as "%d/%m/%y", where it is in doubt.
+            last_rows: What the last rows are that `terminal` does not mark: "terminal" or "truncated". By
+                default they are terminal if they hold an outcome, or if each episode is a single decision.
             lags: Add history to the state: this many earlier states and actions; or, by column, a number of
                 earlier values and their "mean", "sum", "min" or "max", as in {"dose": 2, "clean": "mean"}.
             time_unit: Discount by gamma for each such stretch of `time`, such as 7 or "7 days", and not for
@@ -128,11 +134,13 @@ class Transitions:
             group=group,
             background=background,
             terminal=terminal,
+            last_rows=last_rows,
             next_state=None if next_state is None else as_list(next_state),
             subject=subject,
             categorical=as_list(categorical),
             impute=impute,
             missing=() if missing is None else missing,
+            real=as_list(real),
             scale_within_groups=as_list(scale_within_groups),
             date_format=date_format,
             lags=lags,
@@ -160,7 +168,9 @@ class Transitions:
         categorical: Sequence[Hashable] | str = (),
         impute: str | None = None,
         missing: Sequence[Any] | Mapping[Hashable, Any] = (),
+        real: Sequence[Hashable] | str = (),
         scale_within_groups: Sequence[Hashable] | str = (),
+        last_rows: str | None = None,
     ) -> Transitions:
         """Take one transition per row; a row need not start where the one before it ended.
 
@@ -187,7 +197,9 @@ class Transitions:
             categorical=categorical,
             impute=impute,
             missing=missing,
+            real=real,
             scale_within_groups=scale_within_groups,
+            last_rows=last_rows,
         )
         if episodes is None:
             remedy = "Fill it in, mark the row as terminal, or give episodes if it is a truncated last row."

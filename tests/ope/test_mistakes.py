@@ -79,6 +79,7 @@ def test_the_last_reward_of_a_truncated_episode_counts(has_next_state):
         actions=rng.integers(2, size=300),
         rewards=np.where(is_cut, 5.0, 1.0),
         episodes=episodes,
+        last_rows="truncated",
     )
     options = {"gamma": 1, "extrapolate": True, "estimators": ["dr", "wdr"], **LINEAR}
     table = evaluate(data, evenly(2), evenly(2), **options)
