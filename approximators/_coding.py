@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -22,6 +23,13 @@ class Column(NamedTuple):
     name: str
     levels: tuple[bool | int | float | str, ...] | None = None
     """Of a column of categories. Each has an indicator, but for the first of two."""
+
+    @classmethod
+    def of(cls, name: object, levels: Sequence[object] | None) -> Column:
+        """With text for whatever JSON cannot hold."""
+        plain = (level.item() if isinstance(level, np.generic) else level for level in levels or ())
+        labels = tuple(level if isinstance(level, int | float) else str(level) for level in plain)
+        return cls(str(name), None if levels is None else labels)
 
 
 class Coding(NamedTuple):

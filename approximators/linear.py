@@ -12,9 +12,10 @@ from sklearn.base import clone
 from torch import Tensor
 
 from ._blocks import in_spans
-from ._checks import require_choice, require_counts
+from ._checks import require_choice, require_counts, require_number
 from ._coding import Coding, as_tensor, from_tensor
-from ._formula import FormulaColumns, Terms, parse
+from ._formula import FormulaColumns
+from ._formula_text import Terms, parse, refuse_misreadings, shown
 from ._gaussian import inference
 from ._gaussian.cholesky import Scales
 from ._gaussian.description import describe_priors
@@ -25,10 +26,11 @@ from ._gaussian.sampler import RandomizeThenOptimize, prior_coefficients
 from ._gaussian.terms import StateTerms
 from ._gaussian.tuning import MOST_SAMPLES, ScaleTuner, affordable_samples, standardized
 from ._linear_parameters import Description, Labels, as_fitted, in_data_units
+from ._stand_ins import stand_in_rows, summarize
 from .base import Approximator, Design, Parameter, Size
 
 _BASIS_ROWS = 2048
-"""That the basis is fitted on, and a model file holds. Set by hand."""
+"""That knots and centres are learned from, beside each column's extremes. Set by hand."""
 _SCALING_ROWS = 2**16
 """Enough to know a mean within half a percent of a standard deviation."""
 _ORIGIN_PRIOR = 2.0
@@ -95,6 +97,11 @@ class HierarchicalLinear(Approximator):
         return any(setting is not None for setting in (self.formula, self.by_group, self.by_action))
 
     @property
+    def _takes_inputs(self) -> bool:
+        """Whether the columns are the inputs themselves."""
+        return self.basis is None and not self._has_formula
+
+    @property
     def takes_float32(self) -> bool:  # type: ignore[override]
         """A formula's thresholds and logarithms need the table's own values."""
         return not self._has_formula
@@ -109,6 +116,8 @@ class HierarchicalLinear(Approximator):
     def _check_settings(self) -> None:
         require_choice("inference", self.inference, ("fast", "nuts"))
         require_counts(chains=self.chains, samples=self.samples)
+        if self.inference == "nuts":
+            require_number("samples", self.samples, "at least 4, the fewest that have an R-hat", 4)
         if isinstance(self.basis, str):
             raise ValueError(f"basis must be a transformer. For a formula, write formula={self.basis!r}.")
         if self._has_formula and self.basis is not None:
@@ -122,7 +131,7 @@ class HierarchicalLinear(Approximator):
         self._check_settings()
 
         def written(setting: str, text: Terms | None, otherwise: str) -> str:
-            return otherwise if text is None else " + ".join(map(str, parse(setting, text)))
+            return otherwise if text is None else " + ".join(map(shown, parse(setting, text)))
 
         shared = written("formula", self.formula, f"1 + {'state' if self.basis is None else 'basis(state)'}")
         by_action = written("by_action", self.by_action, shared if self.interactions else "1")
@@ -139,14 +148,10 @@ class HierarchicalLinear(Approximator):
             design = replace(design, factors=tuple(f._replace(is_exchangeable=True) for f in design.factors))
         self._rng, inputs = rng, design.inputs
         self._state = {"action_parts": design.tensor(design.action_basis.codes).long()}
-        if self._has_formula or self.basis is not None:
-            # The columns are learned again from these rows when a file is loaded, so nothing is pickled.
-            extremes = torch.cat([inputs.argmin(0), inputs.argmax(0)])
-            sample = torch.as_tensor(rng.permutation(len(inputs))[:_BASIS_ROWS], device=inputs.device)
-            self._state["basis_rows"] = inputs[torch.cat([extremes, sample]).unique()]
-            self._state["basis_seed"] = torch.tensor(rng.integers(2**31), device=inputs.device)
-        coding = design.coding or Coding.plain(inputs.shape[1])
-        self._learn_columns(coding)
+        coding = self._coding = design.coding or Coding.plain(inputs.shape[1])
+        if not self._takes_inputs:
+            self._learn_columns(design, rng)
+            self._build_columns()
         terms = self._formula.terms(self.by_group, self.by_action) if self._has_formula else StateTerms()
         if not self.interactions:
             terms = terms._replace(by_action=tuple(start == 0 for start in terms.starts))
@@ -178,22 +183,57 @@ class HierarchicalLinear(Approximator):
         self._origin = [torch.zeros_like(means).requires_grad_()] if has_origin.any() else []
         self._state["origin"] = torch.zeros_like(means)
 
-    def _learn_columns(self, coding: Coding | None) -> None:
+    def _learn_columns(self, design: Design, rng: np.random.Generator) -> None:
+        """Keeps summaries for `_build_columns`, so that a file holds no pickle and no logged row."""
+        inputs, columns = design.inputs, self._coding.columns
+        extremes = torch.cat([inputs.argmin(0), inputs.argmax(0)]).cpu().numpy()
+        sample = np.union1d(extremes, rng.permutation(len(inputs))[:_BASIS_ROWS])
+        rows, subjects, seed = inputs[sample].cpu().numpy(), design.subjects[sample], rng.integers(2**31)
         if self._has_formula:
-            assert coding is not None
-            self._formula = FormulaColumns(self.formula, coding, self._state["basis_rows"].cpu().numpy())
-        elif self.basis is not None:
-            self._basis = clone(self.basis)
-            unseeded = [
-                k for k, v in self._basis.get_params().items() if k.endswith("random_state") and v is None
-            ]
-            self._basis.set_params(**dict.fromkeys(unseeded, int(self._state["basis_seed"])))
-            self._basis.fit(self._state["basis_rows"].cpu().numpy())
+            for setting in ("formula", "by_group", "by_action"):
+                if (text := getattr(self, setting)) is not None:
+                    refuse_misreadings(setting, text, [column.name for column in columns])
+            formula = FormulaColumns(self.formula, columns, states := self._coding.decode(rows), subjects)
+            formula(states)  # Refuses a value that is not finite.
+            self._state["formula"] = as_tensor(formula.learned, inputs.device)
+        else:
+            summaries = summarize(rows, subjects, np.random.default_rng(seed)) | {"seed": seed}
+            self._state |= {
+                f"basis_{name}": torch.as_tensor(one, device=inputs.device) for name, one in summaries.items()
+            }
+
+    def _build_columns(self) -> None:
+        """Files of release 0.2 and before hold logged rows, from which the columns are learned again."""
+        state, coding = self._state, self._coding
+        if "formula" in state:
+            typical, learned = (
+                coding.decode(np.zeros((1, len(coding.mean)))),
+                from_tensor(state["formula"], str),
+            )
+            self._formula = FormulaColumns(self.formula, coding.columns, typical, learned=str(learned))
+            return
+        if "basis_rows" in state:
+            rows = state["basis_rows"].cpu().numpy()
+        else:
+            rows = stand_in_rows(
+                *(state[f"basis_{name}"].cpu().numpy() for name in ("margins", "centres", "sizes"))
+            )
+        if self._has_formula:
+            self._formula = FormulaColumns(self.formula, coding.columns, coding.decode(rows))
+            return
+        self._basis = clone(self.basis)
+        unseeded = [
+            k for k, v in self._basis.get_params().items() if k.endswith("random_state") and v is None
+        ]
+        self._basis.set_params(**dict.fromkeys(unseeded, int(state["basis_seed"]))).fit(rows)
 
     def _expand(self, inputs: Tensor) -> Tensor:
-        if "basis_rows" not in self._state:
+        if self._takes_inputs:
             return inputs
-        columns = (self._formula if self._has_formula else self._basis.transform)(inputs.cpu().numpy())
+        rows = inputs.cpu().numpy()
+        columns = (
+            self._formula(self._coding.decode(rows)) if self._has_formula else self._basis.transform(rows)
+        )
         dense = columns.toarray() if hasattr(columns, "toarray") else np.asarray(columns)
         return torch.tensor(dense, dtype=inputs.dtype, device=inputs.device)
 
@@ -279,13 +319,15 @@ class HierarchicalLinear(Approximator):
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._state = dict(state)
         description = self._description()
-        self._learn_columns(description.coding if description else None)
+        self._coding = description.coding if description else Coding.plain(0)
+        if not self._takes_inputs:
+            self._build_columns()
 
     def parameters(
         self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
     ) -> dict[str, dict[str, Parameter]]:
         state = {name: value.cpu().numpy() for name, value in self._state.items()}
-        are_inputs, description = "basis_rows" not in state, self._description()
+        are_inputs, description = self._takes_inputs, self._description()
         columns = (
             inputs if are_inputs else self._formula.names if self._has_formula else self._basis_names(inputs)
         )

@@ -1,5 +1,8 @@
 """Formulas, and the table of coefficients, through `NFQI`."""
 
+import json
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +13,10 @@ from support import trial, trial_table
 
 import nested_q as nq
 from nested_q.approximators import HierarchicalLinear
+from nested_q.approximators._coding import STAGE, Column
+from nested_q.approximators._formula import FormulaColumns
+from nested_q.approximators._formula_text import parse, refuse_misreadings, shown
+from nested_q.model._terms import require_varying_terms
 
 
 def one_step(frame, reward, state, **columns):
@@ -85,7 +92,7 @@ def test_a_spline_is_the_regression_spline_and_is_saved(tmp_path):
     model.save(tmp_path / "m.nq")
     loaded, beyond = nq.load(tmp_path / "m.nq"), frame[:1].assign(age=500)
     assert_allclose(
-        loaded.posterior(beyond).draws, model.posterior(beyond.assign(age=frame["age"].max())).draws
+        loaded.posterior(beyond).draws, model.posterior(beyond.assign(age=frame["age"].max() + 5)).draws
     )
     pd.testing.assert_frame_equal(loaded.coefficients(), model.coefficients())
 
@@ -115,6 +122,123 @@ def test_evaluation_adds_the_time_left_to_a_formula():
     assert_allclose(table["value"], 3, atol=0.2)
 
 
+def columns_of(formula, frame):
+    columns = [
+        Column(name, tuple(own.cat.categories) if own.dtype == "category" else None)
+        for name, own in frame.items()
+    ]
+    refuse_misreadings("formula", formula, list(frame))
+    return FormulaColumns(formula, columns, frame, np.arange(len(frame)))
+
+
+PAIRS = pd.DataFrame(np.random.default_rng(0).uniform([1, 10], [4, 50], (200, 2)), columns=["x", "z"])
+
+
+@pytest.mark.parametrize(
+    ("formula", "remedy"),
+    [
+        ("x + x^3", "I(x**3)"),
+        ("(1 + x)**2", "I(x**2)"),
+        ("log(x)**2", "I(log(x)**2)"),
+        ("x + x:x", "I(x**2)"),
+        ("x * (x + z)", "I(x**2)"),
+        ("x - z", "I(x - z)"),
+        ("x**0.5", "I(x**2)"),
+        ("x**0", "I(x**2)"),
+        ("I(center(x) * center(x))", "center(x) only once"),
+    ],
+)
+def test_arithmetic_that_would_vanish_is_refused(formula, remedy):
+    with pytest.raises(ValueError, match=re.escape(remedy)):
+        columns_of(formula, PAIRS)
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("(x + z)**2", ["x", "z", "x * z"]),
+        ("(x + z)^2 - z", ["x", "x * z"]),
+        ("I(x^2) + I(z^(1/2))", ["x**2", "z**0.5"]),
+    ],
+)
+def test_powers_keep_their_meanings(formula, expected):
+    assert_allclose(columns_of(formula, PAIRS)(PAIRS).T, [PAIRS.eval(one) for one in expected])
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "quote"),
+    [
+        *(
+            (*names, "`")
+            for names in [("Lymph #", "Lymph %"), ("a`b", "it's (x^2)\\"), ("0", "1"), ("µg", "μg")]
+        ),
+        *(
+            (*names, "")
+            for names in [("bs", "df"), ("class", "in"), ("Sepal.Length", "np"), ("2nd", "Intercept")]
+        ),
+    ],
+)
+def test_a_columns_name_changes_nothing(first, second, quote):
+    formula = "bs({0}, df=4) + bs({1}, df=4) + {0}:np.log({1})"
+    renamed, written = (
+        PAIRS.set_axis([first, second], axis=1),
+        formula.format(*(quote + one + quote for one in (first, second))),
+    )
+    found = columns_of(written, renamed)
+    assert_allclose(found(renamed), columns_of(formula.format("x", "z"), PAIRS)(PAIRS))
+    assert found.terms(None, None).names[-1].startswith(f"{first}:np.log(")
+    assert [shown(term) for term in parse("formula", written, list(renamed))][1:] == list(
+        found.terms(None, None).names[1:]
+    )
+
+
+@pytest.mark.parametrize(
+    "term", ["I(age > 200)", "I(ward == 'A')", "one", "scale(one)", "log(one - 1)", "I(age - age)", "country"]
+)
+def test_a_term_that_cannot_vary_is_refused_but_not_in_a_fold(term):
+    data = one_step(clinic(60).assign(country="UK"), "y", [*STATE, "one", "country"])
+    linear = HierarchicalLinear(formula=f"age + {term}")
+    with pytest.raises(nq.DataError, match=re.escape(f"{term} is the same in every row")):
+        require_varying_terms(linear, data)
+    with pytest.warns(nq.FitWarning, match="this part of the data"):
+        require_varying_terms(linear, data.split(0.5)[0])
+
+
+def test_a_column_may_be_constant_in_one_stage(tmp_path):
+    rng, later = np.random.default_rng(0), np.arange(600) % 2
+    frame = pd.DataFrame({"id": np.arange(600) // 2, "t": later, "a": rng.integers(2, size=600)})
+    frame["o"], frame["flag"] = (
+        later * rng.uniform(1, 3, 600),
+        np.where(later, rng.integers(3, size=600), rng.integers(2, size=600)),
+    )
+    frame["r"] = frame["a"] * np.where(later, frame["o"] - 2, frame["flag"] - 0.5) + rng.normal(0, 0.1, 600)
+    data = nq.Transitions.from_frame(
+        frame, episode="id", time="t", state=["o", "flag"], action="a", reward="r"
+    )
+    linear = HierarchicalLinear(
+        formula="scale(o) + log(o) + poly(flag, 2) + cr(o, df=3, constraints='center')"
+    )
+    nq.NFQI(linear, gamma=0, horizon=2, draws=16).fit(data).save(tmp_path / "m.nq")
+    states = {"t": [0, 0, 1, 1], "o": [0, 0, 1.5, 2.5], "flag": [0, 1, 2, 0]}
+    assert_allclose(
+        nq.load(tmp_path / "m.nq").posterior(states).contrast(1, 0).mean, [-0.5, 0.5] * 2, atol=0.1
+    )
+
+
+def test_each_actions_effect_may_change_with_the_stage():
+    terms = columns_of("x", PAIRS.rename(columns={"z": STAGE})).terms("1", "1")
+    assert (terms.names, terms.by_action) == (("intercept", "x", STAGE), (True, False, True))
+
+
+def test_knots_are_near_the_quantiles_but_are_nobodys_value():
+    frame = PAIRS[:101]
+    (state,) = json.loads(columns_of("bs(x, df=4)", frame).learned)[0].values()
+    knots = np.unique(state["knots"])
+    assert_allclose(knots, frame["x"].quantile([0, 0.5, 1]), atol=0.1)
+    assert knots[0] < frame["x"].min() < frame["x"].max() < knots[-1]
+    assert np.abs(knots[:, None] - frame["x"].to_numpy()).min() > 1e-5
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -130,6 +254,9 @@ def test_evaluation_adds_the_time_left_to_a_formula():
         ({"formula": "np.load(level)"}, "runs no code"),
         ({"formula": "I([x for x in level])"}, "runs no code"),
         ({"formula": "level", "by_group": "site"}, "by_group names site, but the terms are 1, level"),
+        ({"formula": "level + level**2"}, r"write I\(level\*\*2\)"),
+        ({"by_action": "level^2"}, r"write I\(level\*\*2\)"),
+        ({"inference": "nuts", "samples": 3}, "samples must be at least 4"),
         ({"formula": 3}, "must be text"),
         ({"basis": "level"}, "write formula='level'"),
         ({"basis": object(), "formula": "level"}, "basis cannot go with"),

@@ -1,3 +1,6 @@
+import re
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +12,7 @@ from support import cells, regress, regression_design, trial, trial_table
 
 import nested_q as nq
 from nested_q.approximators import HierarchicalLinear
+from nested_q.approximators._stand_ins import stand_in_rows, summarize
 
 
 def test_exchangeable_groups_give_the_same_answer_whichever_is_the_background():
@@ -87,3 +91,29 @@ def test_a_basis_fits_a_curve():
     y = np.sin(2 * x[:, 0]) + np.random.default_rng(0).normal(0, 0.1, 300)
     model = regress(HierarchicalLinear(SplineTransformer(8)), regression_design(x, actions, groups, 16), y)
     assert_allclose(model.predict(torch.tensor(x), 0).mean(0), np.sin(2 * x), atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"basis": SplineTransformer(knots="quantile")}, {"formula": "bs(x0, df=5)"}, {"by_group": "1"}],
+)
+def test_the_fitted_state_holds_no_subjects_value(settings):
+    groups, actions = cells([300], 1)
+    x, subjects = np.random.default_rng(0).normal(size=(30, 2)), np.arange(30).repeat(10)
+    design = replace(regression_design(x[subjects], actions, groups, 4), subjects=subjects)
+    state = regress(HierarchicalLinear(**settings), design, x[subjects, 0]).get_state()
+    text = bytes(state["formula"].tolist()).decode() if "formula" in state else ""
+    kept = np.concatenate(
+        [*(one.ravel() for one in state.values()), np.array(re.findall(r"-?\d+\.\d+", text), float)]
+    )
+    assert np.abs(kept[:, None] - x.ravel()).min() > 1e-7
+
+
+def test_a_basis_learns_from_rows_with_the_logs_range_quantiles_and_correlations():
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(1000, 1)) * [1, -1, 0] + rng.normal(0, 0.5, (1000, 3))
+    found = stand_in_rows(**summarize(rows, np.arange(1000) // 2, rng))
+    assert (found.min(0) < rows.min(0)).all()
+    assert (found.max(0) > rows.max(0)).all()
+    assert_allclose(*(np.quantile(one, [0.1, 0.5, 0.9], axis=0) for one in (found, rows)), atol=0.03)
+    assert_allclose(np.corrcoef(found.T), np.corrcoef(rows.T), atol=0.08)
