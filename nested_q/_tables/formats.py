@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,19 @@ import numpy as np
 import pandas as pd
 
 from .._utils.extras import optional
+from ..errors import DataWarning
+from .columns import listed
+from .r_objects import RObject
+
+
+class Request(NamedTuple):
+    """What a reader is asked for. A column that is not read stays blank, so it can stop nothing."""
+
+    uses: Callable[[str], bool]
+    copies_others: bool
+    is_time: Callable[[str], bool]
+    encoding: str | None
+    table: str | None
 
 
 class Stored(NamedTuple):
@@ -20,9 +34,28 @@ class Stored(NamedTuple):
     """By column, the text for each code."""
 
 
-def _read_arrow(read: Callable[[Path], pd.DataFrame], path: Path) -> Stored:
-    frame = read(path)
-    return Stored(frame.reset_index(drop=not any(frame.index.names)), {})
+def _chosen(names: Sequence[str], request: Request) -> list[str]:
+    return [name for name in names if request.copies_others or request.uses(name)]
+
+
+def _with_blanks(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    """The names are kept for the message about a misspelled one."""
+    blanks = pd.DataFrame(index=frame.index, columns=[one for one in names if one not in frame.columns])
+    return pd.concat([frame, blanks], axis=1) if len(blanks.columns) else frame
+
+
+def _read_arrow(is_parquet: bool, path: Path, request: Request) -> Stored:
+    from pyarrow import feather, parquet
+
+    table = parquet.read_table(path) if is_parquet else feather.read_table(path)
+    if is_parquet and b"PANDAS_ATTRS" in (table.schema.metadata or {}):
+        frame = pd.read_parquet(path)  # It may record roles, which name further columns.
+    else:
+        chosen = _chosen(table.column_names, request)
+        frame = table.select([p for p, name in enumerate(table.column_names) if name in chosen]).to_pandas()
+    frame = frame.reset_index(drop=not any(frame.index.names))
+    names = [name for name in table.column_names if not name.startswith("__index_level_")]
+    return Stored(_with_blanks(frame, names), {})
 
 
 def _tidy(frame: pd.DataFrame) -> pd.DataFrame:
@@ -36,55 +69,58 @@ def _tidy(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _read_stat(function: str, path: Path) -> Stored:
-    pyreadstat = optional("pyreadstat", "formats")
-    try:
-        frame, meta = getattr(pyreadstat, function)(str(path))
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:
-        raise ValueError(error) from error
-    return Stored(_tidy(frame), meta.variable_value_labels)
+def _read_stat(function: str, path: Path, request: Request) -> Stored:
+    read = partial(getattr(optional("pyreadstat", "formats"), function), str(path))
+    # A portable file always states its characters.
+    if request.encoding and function != "read_por":
+        read = partial(read, encoding=codecs.lookup(request.encoding).name)
+    names = read(metadataonly=True)[1].column_names
+    frame, meta = read(usecols=_chosen(names, request))
+    return Stored(_with_blanks(_tidy(frame), names), meta.variable_value_labels)
 
 
-def _read_rds(path: Path) -> Stored:
-    rdata = optional("rdata", "formats")
-    classes = dict(rdata.conversion.DEFAULT_CLASS_MAP)
-    plain_frame = classes["data.frame"]
-
-    def labelled(values: Any, attrs: Mapping[str, Any]) -> Any:
-        named = attrs.get("labels")
-        return values if named is None else (values, {code: text for text, code in named.to_series().items()})
-
-    def data_frame(columns: Mapping[str, Any], attrs: Mapping[str, Any]) -> Stored:
-        pairs = {str(name): one if isinstance(one, tuple) else (one, {}) for name, one in columns.items()}
-        frame = plain_frame({name: values for name, (values, _) in pairs.items()}, attrs)
-        return Stored(_tidy(frame), {name: labels for name, (_, labels) in pairs.items()})
-
-    classes |= {"haven_labelled": labelled, "data.frame": data_frame}
-    with warnings.catch_warnings():
-        # A tibble is read as a data frame, and a date as its number.
-        warnings.filterwarnings("ignore", "Missing constructor")
-        try:
-            found = rdata.read_rds(path, constructor_dict=classes)
-        except NotImplementedError as error:
-            raise ValueError(error) from error
-    if not isinstance(found, Stored):
+def _r_table(path: Path, request: Request) -> list[tuple[str, RObject]]:
+    objects = RObject.all_in(path, request.encoding)
+    tables = {name: columns for name, one in objects.items() if (columns := one.columns())}
+    if not tables:
         raise ValueError("it does not hold a data frame.")
-    return found
+    if request.table is not None and request.table not in tables:
+        raise ValueError(f"it has no data frame {request.table!r}, only {listed(tables)}.")
+    if request.table is None and len(tables) > 1:
+        raise ValueError(f"it holds the data frames {listed(tables)}. Name one with --sheet.")
+    return tables[request.table or next(iter(tables))]
 
 
-READERS: dict[str, Callable[[Path], Stored]] = {
-    **dict.fromkeys([".parquet", ".pq"], partial(_read_arrow, pd.read_parquet)),
-    **dict.fromkeys([".feather", ".arrow"], partial(_read_arrow, pd.read_feather)),
+def _read_r(path: Path, request: Request) -> Stored:
+    table, columns, labels = _r_table(path, request), [], {}
+    for name, stored in table:
+        try:
+            if request.copies_others or request.uses(name):
+                column, labels[name] = stored.column(request.is_time(name)), stored.value_labels()
+                columns.append(column.rename(name))
+        except UnicodeError:
+            raise
+        except (ValueError, LookupError) as error:
+            if request.uses(name):
+                raise ValueError(f"column {name!r}: {error}") from error
+            warnings.warn(f"Column {name!r} is left out: {error}", DataWarning, stacklevel=2)
+    frame = _tidy(pd.concat(columns, axis=1)) if columns else pd.DataFrame()
+    return Stored(_with_blanks(frame, [] if request.copies_others else [name for name, _ in table]), labels)
+
+
+READERS: dict[str, Callable[[Path, Request], Stored]] = {
+    **dict.fromkeys([".parquet", ".pq"], partial(_read_arrow, True)),
+    **dict.fromkeys([".feather", ".arrow"], partial(_read_arrow, False)),
     **dict.fromkeys([".sav", ".zsav"], partial(_read_stat, "read_sav")),
     ".por": partial(_read_stat, "read_por"),
     ".dta": partial(_read_stat, "read_dta"),
     ".sas7bdat": partial(_read_stat, "read_sas7bdat"),
     ".xpt": partial(_read_stat, "read_xport"),
-    ".rds": _read_rds,
+    **dict.fromkeys([".rds", ".rda", ".rdata"], _read_r),
 }
 SHEETS = (".xlsx", ".xlsm")
 _FOREIGN = (
-    *(".xls", ".xlsb", ".ods", ".rdata", ".rda", ".json", ".jsonl", ".ndjson", ".xml", ".html", ".htm"),
+    *(".xls", ".xlsb", ".ods", ".json", ".jsonl", ".ndjson", ".xml", ".html", ".htm"),
     *(
         ".h5",
         ".hdf5",

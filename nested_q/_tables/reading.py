@@ -9,7 +9,6 @@ import lzma
 import re
 import warnings
 import zipfile
-import zlib
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,8 +21,10 @@ import pandas as pd
 from ..errors import DataError, DataWarning
 from .cells import typed
 from .columns import listed
-from .formats import READERS, SHEETS, is_text
-from .labels import folded
+from .formats import READERS, SHEETS, Request, is_text
+from .labels import as_text, folded
+from .spelling import blanked
+from .value_labels import as_amounts, as_categories, declared, with_words
 from .writing import GUARD
 
 _SEPARATORS = ",;\t|"
@@ -36,7 +37,8 @@ _HEAD = 50
 class Format:
     """What a file cannot always tell about itself."""
 
-    encoding: str = "utf-8"
+    encoding: str | None = None
+    """None for the one that the file states, or else UTF-8."""
     decimal: str | None = None
     sheet: str | None = None
 
@@ -124,6 +126,8 @@ def _read_text(path: Path, wanted: Collection[Hashable], encoding: str) -> pd.Da
 def _read_sheet(path: Path, wanted: Collection[Hashable], sheet: str | None) -> pd.DataFrame:
     with pd.ExcelFile(path, engine="openpyxl") as book:
         options: dict[str, Any] = {"header": None, "dtype": str, "na_filter": False}
+        if sheet and sheet not in book.sheet_names:
+            raise ValueError(f"it has no sheet {sheet!r}, only {listed(book.sheet_names)}.")
         heads = pd.read_excel(book, [sheet] if sheet else None, nrows=_HEAD, **options)
         found = {name: _header(head.to_numpy(), wanted) for name, head in heads.items()}
         most = max(fit[0] for fit, _ in found.values())
@@ -148,24 +152,21 @@ def _renamed(frame: pd.DataFrame, wanted: Collection[Hashable]) -> pd.DataFrame:
     )
 
 
-def _labelled(column: pd.Series, texts: Mapping[Any, str], is_label: bool) -> pd.Series:
-    """Value labels in place of their codes, in the codes' order. A measurement may have a few as well."""
-    codes = sorted(column.dropna().unique().tolist())
-    known = {code: str(texts[code]) for code in codes if code in texts}
-    if not known:
-        return column
-    if is_label or len(known) == len(codes):
-        shown = {code: known.get(code, code if isinstance(code, str) else f"{code:.15g}") for code in codes}
-        return column.map(shown).astype(
-            pd.CategoricalDtype(list(dict.fromkeys(shown.values())), ordered=True)
-        )
-    warnings.warn(
-        f"Column {column.name!r} has value labels for only some of its values, {listed(known.items(), 4)}, "
-        "and is read without them. If those mean missing, declare them with --missing.",
-        DataWarning,
-        stacklevel=2,
-    )
-    return column
+@contextmanager
+def _one_error(path: Path, encoding: str | None) -> Iterator[None]:
+    """Given a damaged file, the libraries raise errors of every kind."""
+    try:
+        yield
+    except (ImportError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        problem = " ".join(str(error).split())
+        if isinstance(error, UnicodeError) or "encoding" in problem:
+            remedy = "Save it as UTF-8, or give its --encoding, such as cp1252 or utf-16."
+            problem = f"its text is not {(encoding or 'utf-8').upper()} ({problem}). {remedy}"
+        elif not problem or isinstance(error, LookupError | TypeError | AttributeError):
+            problem = f"it is damaged, or not what its name says ({error!r})."
+        raise DataError(f"Cannot read {path}: {problem}") from error
 
 
 def read_table(
@@ -176,7 +177,10 @@ def read_table(
     text: Collection[Hashable] = (),
     labels: Collection[Hashable] = (),
     measured: Collection[Hashable] = (),
-    others: Literal["text", "labels", "numbers"] = "text",
+    codes: Collection[Hashable] = (),
+    missing: Mapping[Hashable, Collection[Any]] | None = None,
+    time: Hashable = None,
+    others: Literal["unused", "labels", "numbers"] = "unused",
 ) -> pd.DataFrame:
     """Rows are labelled from 0, without the empty ones.
 
@@ -184,41 +188,49 @@ def read_table(
         columns: Those that will be used. They locate the header, and get these spellings and their types.
         text: Those never to be read as numbers.
         labels: Those to be read as numbers only if that keeps their spelling.
-        measured: Those that keep their codes, where the file has value labels.
+        measured: Amounts. Where the file has value labels they keep their codes, unless one is in doubt.
+        codes: Those that keep their codes whatever the labels say.
+        missing: By column. A labelled code that it names becomes blank, and `attrs["missing"]` has both
+            its spellings.
+        time: The column that orders an episode.
         others: How the remaining columns are read.
     """
     wanted, suffix = [name for name in columns if name is not None], path.suffix.lower()
-    try:
+    keys = set(map(_key, wanted))
+    with _one_error(path, form.encoding):
         if suffix in READERS:
-            frame, value_labels = READERS[suffix](path)
+            frame, value_labels = READERS[suffix](
+                path,
+                Request(
+                    uses=lambda name: _key(name) in keys,
+                    copies_others=others != "unused",
+                    is_time=lambda name: time is not None and _key(name) == _key(time),
+                    encoding=form.encoding,
+                    table=form.sheet,
+                ),
+            )
         elif suffix in SHEETS:
             frame = _read_sheet(path, wanted, form.sheet)
         else:
-            frame = _read_text(path, wanted, form.encoding)
-    except UnicodeError as error:
-        remedy = "Save it as UTF-8, or give --encoding, such as cp1252 or utf-16."
-        raise DataError(f"Cannot read {path} as {form.encoding.upper()} text: {error}. {remedy}") from error
-    except (
-        ValueError,
-        LookupError,
-        EOFError,
-        OSError,
-        SyntaxError,
-        csv.Error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
-        raise DataError(f"Cannot read {path}: {str(error).strip()}") from error
+            frame = _read_text(path, wanted, form.encoding or "utf-8")
     stored_names, frame = frame.columns, _renamed(frame, wanted)
-    rest = [] if others == "text" else [name for name in frame.columns if name not in wanted]
+    rest = [] if others == "unused" else [name for name in frame.columns if name not in wanted]
     if suffix not in READERS:
         converted = [name for name in (*wanted, *rest) if name not in text]
         labels = [*labels, *rest] if others == "labels" else labels
         return typed(frame, converted, labels, form.decimal, points_are_decimal=suffix in SHEETS)
     for place, (stored, name) in enumerate(zip(stored_names, frame.columns, strict=True)):
-        if value_labels.get(stored) and name in (*wanted, *rest) and name not in measured:
-            frame.isetitem(
-                place, _labelled(frame.iloc[:, place], value_labels[stored], name in (*text, *labels))
-            )
+        if not (texts := value_labels.get(stored)):
+            continue
+        column = frame.iloc[:, place]
+        if blank := declared(texts, (missing or {}).get(name, ())):
+            frame.attrs.setdefault("missing", {})[name] = [*map(as_text, blank), *blank.values()]
+            column, texts = blanked(column, blank), {c: t for c, t in texts.items() if c not in blank}
+        is_labelled = column.dropna().isin(list(texts))
+        if name not in codes and is_labelled.any():
+            if name not in measured and (is_labelled.all() or name in (*text, *labels)):
+                column = as_categories(column, texts)
+            else:
+                column = (with_words if name in rest else as_amounts)(column, texts)
+        frame.isetitem(place, column)
     return frame

@@ -79,6 +79,12 @@ def _one_type_each(table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
+def _without_zones(table: pd.DataFrame) -> pd.DataFrame:
+    """Excel and Stata hold the time on the clock alone."""
+    zoned = table.select_dtypes("datetimetz")
+    return table.assign(**{name: column.dt.tz_localize(None) for name, column in zoned.items()})
+
+
 def _write_text(stream: BinaryIO, parts: Iterable[pd.DataFrame], path: Path) -> None:
     inner, compression = _uncompressed(path), {"method": _COMPRESSIONS.get(path.suffix.lower())}
     if compression["method"] == "zip":
@@ -98,6 +104,8 @@ def write_table(path: Path, parts: Iterable[pd.DataFrame]) -> None:
     with replacing(path) as stream:
         if write := _WRITERS.get(path.suffix.lower()):
             table = pd.concat(parts, ignore_index=True)
+            if write in (_write_sheet, _write_stata):
+                table = _without_zones(table)
             write(stream, table if write is _write_sheet else _one_type_each(table))
         else:
             _write_text(stream, parts, path)

@@ -29,9 +29,9 @@ from ._outputs import check_outputs, deliver
 )
 @click.option("--folds", type=click.IntRange(2), default=3, help="Of the verdict.")
 @_options.jobs_options
-@_options.page_output("The HTML page to write.")
-@_options.model_output("--out", "The model file to write.")
-@_options.model_output("--rule-out", "A model file to write, whose policy is the rule.")
+@_options.file_output("--report", "The HTML page to write.")
+@_options.file_output("--out", "The model file to write.")
+@_options.file_output("--rule-out", "A model file to write, whose policy is the rule.")
 @click.option(
     "--checkpoint",
     type=Path,
@@ -55,7 +55,7 @@ def analyze(
     outputs = [path for path in (report, out, rule_out) if path is not None]
     if checkpoint is None:
         checkpoint = next((Path(f"{path}.checkpoint") for path in outputs if not is_stream(path)), None)
-    check_outputs([*outputs, checkpoint], options["table"])
+    check_outputs([checkpoint], options["table"], models=[out, rule_out], page=report)
     from ..model._checkpoint import removing_checkpoints_last
     from ._inputs import study
 

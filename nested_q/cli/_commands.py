@@ -17,13 +17,11 @@ from ._mimic import mimic
 from ._options import (
     EXISTING_FILE,
     approximators,
-    figure_output,
     file_options,
+    file_output,
     jobs_options,
     model_options,
-    model_output,
     names,
-    page_output,
     rule_options,
     stage_options,
     table_format,
@@ -72,7 +70,7 @@ def main() -> None:
     default="gp",
     help="The function class. auto chooses one from the data, and keeps to the support.",
 )
-@model_output("--out", "The model file to write.", required=True)
+@file_output("--out", "The model file to write.", required=True)
 @click.option("--checkpoint", type=Path, metavar="FILE", help="Keep the work here, and resume from it.")
 @click.option(
     "--coefficients",
@@ -90,7 +88,7 @@ def fit(
     **options: Any,
 ) -> None:
     """Fit a model to a TABLE with one row per decision."""
-    check_outputs([out, checkpoint, coefficients], options["table"])
+    check_outputs([checkpoint, coefficients], options["table"], models=[out])
     if coefficients is not None and approximator != "linear":
         raise click.UsageError("--coefficients needs --approximator linear.")
     if checkpoint is not None and approximator == "auto":
@@ -142,7 +140,7 @@ def fit(
 @click.option("--horizon", type=click.IntRange(1), help="The steps that this value counts.")
 @jobs_options
 @table_output(required=False)
-@page_output("An HTML page to write.")
+@file_output("--report", "An HTML page to write.")
 def compare(
     approximator: list[str],
     level: float,
@@ -155,7 +153,7 @@ def compare(
     **options: Any,
 ) -> None:
     """Compare function classes on a TABLE, by cross-validation within groups."""
-    check_outputs([out, report], options["table"])
+    check_outputs([out], options["table"], page=report)
     from .._tables.writing import write_table
     from ._inputs import study
     from ._report import with_group_columns
@@ -207,7 +205,7 @@ def predict(
     from .._tables.reading import read_table
     from .._tables.writing import write_table
     from ..model._estimator import fitted
-    from ._inputs import label_in, take_format
+    from ._inputs import label_in, missing_codes, take_format, without_missing
 
     model = nq.load(model_file, device)
     fit = fitted(model)
@@ -216,14 +214,26 @@ def predict(
         fit.schema.text_columns,
         fit.schema.protocol,
     )
+    keys = [*protocol.episode, protocol.time]
     if is_designed := len(fit.schema.own_columns) < len(fit.schema.columns) or protocol.carries:
         text += [
             name
             for name in (*protocol.episode, *[protocol.time] * bool(protocol.date_format))
             if name not in columns
         ]
-        columns += [*protocol.episode, protocol.time, *fit.schema.names[len(fit.schema.own_columns) :]]
-    frame = read_table(table, columns, take_format(options), text=text, measured=set(columns) - set(text))
+        columns += [*keys, *fit.schema.names[len(fit.schema.own_columns) :]]
+    frame = read_table(
+        table,
+        columns,
+        take_format(options),
+        text=text,
+        measured=set(columns) - set(text),
+        codes=[*(set(keys) - set(fit.schema.text_columns)), *(options["real"] or ())],
+        missing=missing_codes(options["missing"], [], fit.schema.own_columns),
+        time=protocol.time,
+    )
+    present = [column.name for column in fit.schema.own_columns if column.name in frame.columns]
+    frame = without_missing(frame, missing_codes(options["missing"], present))
     absent = [name for name in fit.schema.grouping.names if name not in frame.columns]
     if absent and len(model.groups_) > 1:
         raise nq.DataError(f"{table} has no column {absent[0]!r}, which gives each row's group.")
@@ -287,16 +297,24 @@ def wide_to_long(
     from .._tables.formats import is_text
     from .._tables.reading import read_table
     from .._tables.writing import write_table
-    from ._inputs import take_format
+    from ._inputs import missing_codes, take_format, without_missing
 
     states: dict[Any, Any] = {
         new: [name.strip() or None for name in sources.split(",")] for new, sources in state
     }
     rewards = reward[0] if len(reward) == 1 else [name or None for name in reward]
-    columns = [*action, *filter(None, reward), *(name for sources in states.values() for name in sources)]
+    values = [name for name in (*reward, *(one for sources in states.values() for one in sources)) if name]
+    missing = missing_codes(options["missing"], values)
     frame = read_table(
-        table, columns, take_format(options), measured=reward, others="labels" if is_text(out) else "numbers"
+        table,
+        [*action, *values, *missing],
+        take_format(options),
+        measured=reward,
+        codes=options["real"] or (),
+        missing=missing,
+        others="labels" if is_text(out) else "numbers",
     )
+    frame = without_missing(frame, missing)
     long = nq.wide_to_long(frame, action=action, reward=rewards, state=states, blank=blank)
     write_table(out, [long])
     say(f"Wrote {out}: {len(long):,} decisions for {len(frame):,} patients", err=True)
@@ -304,14 +322,14 @@ def wide_to_long(
 
 @main.command()
 @click.option("--seed", type=click.IntRange(0), default=0, help="Of the simulated data and the fits.")
-@figure_output("--out", "The plot to write.", default="nested-q-demo.png")
-@page_output("Analyze a ward instead, and write this HTML page.")
+@file_output("--out", "The plot to write.", default="nested-q-demo.png")
+@file_output("--report", "Analyze a ward instead, and write this HTML page.")
 def demo(seed: int, out: Path, report: Path | None) -> None:
     """Set estimates beside the exact answers of a simulated problem.
 
     Without --report, that is Q for a dosing problem, from all four function classes.
     """
-    check_outputs([report or out])
+    check_outputs([], page=report, plot=None if report else out)
     from . import _demo, _ward_demo
 
     (_demo if report is None else _ward_demo).run(seed, report or out)

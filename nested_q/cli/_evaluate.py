@@ -63,10 +63,8 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
         },
         **{role: own[role] or None for role in ("impute", "lags", "available", "time_unit", "minimize")},
     }
-    missing = missing_codes(given["missing"], frame, [*state, given["reward"]])
-    for column in schema.columns:
-        if column.name in state:
-            missing.setdefault(column.name, []).extend(column.missing)
+    known = [column for column in schema.own_columns if column.name in state]
+    missing = missing_codes(given["missing"], [*state, given["reward"]], known)
     return (
         given
         | {name: value for name, value in as_fitted.items() if given[name] in (None, ())}
@@ -121,7 +119,7 @@ def _refuse_beside_verdict(has_folds: bool) -> None:
 @_options.seed_option
 @_options.device_option
 @_options.table_output(required=False)
-@_options.figure_output("--plot", "A forest plot to write, as PNG, PDF or SVG.")
+@_options.file_output("--plot", "A forest plot to write, as PNG, PDF or SVG.")
 def evaluate(
     model_file: Path,
     table: Path,
@@ -144,7 +142,7 @@ def evaluate(
 
     The state and the groups are the model's, unless they are given.
     """
-    check_outputs([out, plot], model_file, table, *filter(None, [against]))
+    check_outputs([out], model_file, table, *filter(None, [against]), plot=plot)
     if verdict := verdict or folds is not None or against is not None:
         _refuse_beside_verdict(folds is not None)
     from sklearn.base import clone
@@ -161,7 +159,8 @@ def evaluate(
     schema = fitted(model).schema
     text = schema.text_columns + _text_actions(model.actions_, options["action"])
     also = [*schema.sources, *schema.grouping.names, propensity]
-    frame = read_decisions(table, options, also, text, measured=[name for name in also if name not in text])
+    measured = [name for name in also if name not in text]
+    frame = read_decisions(table, options, also, text, measured, schema.own_columns)
     behavior = None if propensity is None else pick(frame, propensity)
     data = transitions(frame, **_as_fitted(model, frame, options))
     models = [model] if against is None else [model, nq.load(against, settings["device"])]

@@ -17,6 +17,8 @@ from .._factored.model import FactoredModel
 from .._tables.columns import as_list, listed, pick, pick_each, plain
 from .._tables.labels import are_combinations, as_text, find
 from .._tables.reading import Format, read_table
+from .._tables.spelling import as_numbers, blanked, holds_text
+from .._tables.state import StateColumn
 from .._utils.classes import approximator
 from ..approximators.base import Approximator
 from ..model import NFQI
@@ -77,8 +79,13 @@ def read_decisions(
     also: Sequence[Hashable] = (),
     text: Sequence[Hashable] = (),
     measured: Sequence[Hashable] = (),
+    known: Sequence[StateColumn] = (),
 ) -> pd.DataFrame:
-    """Takes the file's own options out of `options`. The other arguments add to those of `read_table`."""
+    """Takes the file's own options out of `options`. The other arguments add to those of `read_table`.
+
+    Args:
+        known: A fitted model's state.
+    """
     state, following = options["state"] or [], options["next_state"] or []
     keys, coded = comma_separated(options["episode"]), options["categorical"] or []
     groups = [name for typed in as_list(options["group"] or ()) for name in (typed, *comma_separated(typed))]
@@ -89,28 +96,49 @@ def read_decisions(
     others = [*groups, *state]
     ids = [name for name in (options["episode"], *keys, options["subject"]) if name not in others]
     dates = [options["time"]] if options["date_format"] else []
-    numbers = [options[name] for name in ("time", "reward", "terminal")]
+    real = options.get("real") or []
+    missing = missing_codes(options["missing"], [*state, options["reward"]], known)
+    missing |= {b: missing[a] for a, b in zip(state, following, strict=False) if a in missing}
+    real = [*real, *(b for a, b in zip(state, following, strict=False) if a in real)]
     return read_table(
         table,
         columns,
         take_format(options),
         text=[*ids, *dates, *text],
         labels=labels,
-        measured=[*ids, *numbers, *measured],
+        measured=[options["reward"], *measured],
+        codes=[*ids, options["time"], options["terminal"], *real],
+        missing=missing,
+        time=options["time"],
     )
 
 
 def missing_codes(
-    typed: Sequence[str], frame: pd.DataFrame, everywhere: Sequence[Hashable]
-) -> dict[Any, Any]:
-    """By column, from VALUE and COLUMN=VALUE. A value may hold an equals sign itself, as <=0.5 does."""
-    codes: dict[Hashable, list[str]] = {}
-    for one in typed:
+    typed: Sequence[str] | None, everywhere: Sequence[Hashable], known: Sequence[StateColumn] = ()
+) -> dict[Any, list[Any]]:
+    """By column, from VALUE and COLUMN=VALUE. A value may hold an equals sign itself, as <=0.5 does.
+
+    Args:
+        known: A fitted model's state, with the codes that it remembers.
+    """
+    codes = {column.name: list(column.missing) for column in known if column.missing}
+    for one in typed or ():
         name, equals, value = one.partition("=")
         is_named = bool(equals and name.strip("<> "))
-        for column in [pick(frame, name.strip()).name] if is_named else everywhere:
+        for column in [name.strip()] if is_named else dict.fromkeys([*everywhere, *(c.name for c in known)]):
             codes.setdefault(column, []).append(value if is_named else one)
     return codes
+
+
+def without_missing(frame: pd.DataFrame, missing: dict[Any, list[Any]]) -> pd.DataFrame:
+    """For the commands that build no transitions."""
+    frame = frame.copy(deep=False)
+    frame.attrs.pop("missing", None)
+    for name, codes in missing.items():
+        column = pick(frame, name)
+        cells = blanked(column, codes)
+        frame[name] = as_numbers(cells) if holds_text(cells) and cells.count() < column.count() else cells
+    return frame
 
 
 def group_columns(typed: Any, frame: pd.DataFrame) -> list[Any]:
@@ -170,9 +198,12 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
         options.get("actions") or (), pick_each(frame, options["action"], "action")
     )
     if not isinstance(options["missing"], dict):
-        options["missing"] = missing_codes(
-            options["missing"] or (), frame, [*options["state"], options["reward"]]
-        )
+        options["missing"] = missing_codes(options["missing"], [*options["state"], options["reward"]])
+    for name, codes in options["missing"].items():
+        pick(frame, name)
+        # The model remembers a code with its label, since a later file may hold either.
+        codes += [one for one in frame.attrs.get("missing", {}).get(name, ()) if one not in codes]
+    options.pop("real", None)
     return Transitions.from_frame(
         frame, **{name: value for name, value in options.items() if value is not None}
     )

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from .._utils.classes import APPROXIMATORS, approximator
 
@@ -16,8 +18,6 @@ Decorator = Callable[[Any], Any]
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 EXISTING_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
-_PAGES = (".html", ".htm")
-_FIGURES = (".png", ".pdf", ".svg", ".svgz", ".eps", ".ps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp")
 
 
 def names(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:
@@ -55,11 +55,29 @@ def _support(context: click.Context, option: click.Parameter, value: str | None)
     return None if value is None else click.FloatRange(0, 1, max_open=True)(value, option, context)
 
 
+def _encoding(context: click.Context, option: click.Parameter, name: str) -> str | None:
+    """Only one that was typed overrules the file's own."""
+    try:
+        codecs.lookup(name)
+    except LookupError:
+        raise click.BadParameter(f"{name!r} is no encoding. Try cp1252, latin1 or utf-16.") from None
+    return None if context.get_parameter_source(str(option.name)) is ParameterSource.DEFAULT else name
+
+
 file_options = with_options(
     click.argument("table", type=EXISTING_FILE),
-    click.option("--encoding", default="utf-8", help="Of a text file."),
+    click.option(
+        "--missing",
+        multiple=True,
+        metavar="[COLUMN=]VALUE",
+        help="A value or label that means missing, in one column or in the state and the reward. Repeatable.",
+    ),
+    _columns("--real", "Columns whose values are all amounts, even those that look like codes for missing."),
+    click.option(
+        "--encoding", default="utf-8", callback=_encoding, help="Of the file's text, if it states none."
+    ),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where it is in doubt."),
-    click.option("--sheet", metavar="NAME", help="Of an xlsx file, where several hold the columns."),
+    click.option("--sheet", metavar="NAME", help="An xlsx file's sheet, or an R file's data frame."),
 )
 table_options = with_options(
     click.option("--episode", metavar="COLUMN,...", help="Identifies an episode."),
@@ -82,12 +100,6 @@ table_options = with_options(
         "--impute",
         type=click.Choice(["median", "carry"]),
         help="Fill missing states; carry takes the last value.",
-    ),
-    click.option(
-        "--missing",
-        multiple=True,
-        metavar="[COLUMN=]VALUE",
-        help="A value that means missing, in one column or in the state and the reward. May be repeated.",
     ),
     _columns("--scale-within-groups", "State columns whose scale differs by group."),
     click.option(
@@ -241,25 +253,5 @@ def table_output(required: bool = True) -> Decorator:
     )
 
 
-def _output(flag: str, text: str, kind: str, fits: Callable[[str], bool], **more: Any) -> Decorator:
-    """A file whose ending must not promise another format."""
-
-    def check(_context: click.Context, _option: click.Parameter, path: Path | None) -> Path | None:
-        if path is not None and path.suffix and not fits(path.suffix.lower()):
-            raise ValueError(f"Cannot write {path}: {flag} writes {kind}.")
-        return path
-
-    return click.option(flag, type=Path, metavar="FILE", callback=check, help=text, **more)
-
-
-def page_output(text: str) -> Decorator:
-    return _output("--report", text, "an HTML page. End its name in .html", _PAGES.__contains__)
-
-
-def figure_output(flag: str, text: str, **more: Any) -> Decorator:
-    return _output(flag, text, "a plot. End its name in .png, .pdf or .svg", _FIGURES.__contains__, **more)
-
-
-def model_output(flag: str, text: str, **more: Any) -> Decorator:
-    others = (*_PAGES, *_FIGURES, ".csv", ".tsv", ".xlsx", ".parquet", ".feather", ".dta")
-    return _output(flag, text, "a model. End its name in .nq", lambda ending: ending not in others, **more)
+def file_output(flag: str, text: str, **more: Any) -> Decorator:
+    return click.option(flag, type=Path, metavar="FILE", help=text, **more)

@@ -18,6 +18,9 @@ from .._utils.files import check_writable, replacing
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_PAGES = (".html", ".htm")
+_PLOTS = (".png", ".pdf", ".svg", ".svgz", ".eps", ".ps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp")
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".feather", ".dta")
 _CLOSED_PIPE = (errno.EPIPE, errno.EINVAL)
 """Windows reports the second."""
 
@@ -52,8 +55,15 @@ def _is_same(one: Path, other: Path) -> bool:
     return os.path.realpath(one).casefold() == os.path.realpath(other).casefold()
 
 
-def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:
-    paths = [path for path in outputs if path is not None]
+def check_outputs(
+    outputs: Sequence[Path | None],
+    *inputs: Path,
+    models: Sequence[Path | None] = (),
+    page: Path | None = None,
+    plot: Path | None = None,
+) -> None:
+    """The ending of a model, a page or a plot must not promise another format."""
+    paths = [path for path in (*models, page, plot, *outputs) if path is not None]
     for path in paths:
         check_writable(path)
         if path.exists() and any(path.samefile(other) for other in inputs):
@@ -61,6 +71,14 @@ def check_outputs(outputs: Sequence[Path | None], *inputs: Path) -> None:
     for one, other in combinations(paths, 2):
         if _is_same(one, other):
             raise click.UsageError(f"Two outputs name the same file, {other}.")
+    for path in paths:
+        ending = path.suffix.lower()
+        if path in models and ending in (*_PAGES, *_PLOTS, *_TABLES):
+            raise click.UsageError(f"{path} would hold a model. End its name in .nq.")
+        if path == page and ending not in ("", *_PAGES):
+            raise click.UsageError(f"{path} would hold a web page. End its name in .html.")
+        if path == plot and ending not in ("", *_PLOTS):
+            raise click.UsageError(f"{path} would hold a plot. End its name in .png, .pdf or .svg.")
 
 
 def deliver(
