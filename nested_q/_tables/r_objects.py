@@ -71,6 +71,8 @@ class RObject:
             raise ValueError("it is no plain vector. Convert it in R to numbers, text or dates.")
         if "integer64" in self._listed("class"):
             values = np.ma.masked_equal(values.view(np.int64), np.iinfo(np.int64).min)
+        elif kind == "REAL":
+            values = np.where(np.isnan(values), np.nan, values)  # Arithmetic on R's NA makes NumPy warn.
         column = pd.Series(np.ma.getdata(values))
         return column.convert_dtypes().mask(values.mask) if np.ma.is_masked(values) else column
 

@@ -203,7 +203,9 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
         pick(frame, name)
         # The model remembers a code with its label, since a later file may hold either.
         codes += [one for one in frame.attrs.get("missing", {}).get(name, ()) if one not in codes]
-    options.pop("real", None)
+    # The others, such as a dose that is the action, concern only a file's value labels.
+    real = [pick(frame, name).name for name in options.get("real") or ()]
+    options["real"] = [name for name in real if name in (*options["state"], options["reward"])]
     return Transitions.from_frame(
         frame, **{name: value for name, value in options.items() if value is not None}
     )

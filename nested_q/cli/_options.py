@@ -93,6 +93,11 @@ table_options = with_options(
         help="The level that the others borrow from; without one they are exchangeable. May be repeated.",
     ),
     _column("--terminal", "True where no value follows."),
+    click.option(
+        "--last-rows",
+        type=click.Choice(["terminal", "truncated"]),
+        help="What the last rows are that --terminal does not mark. By default the table decides.",
+    ),
     _columns("--next-state", "Explicit next states, in --state's order."),
     _column("--subject", "The person behind several episodes."),
     _columns("--categorical", "State columns whose numbers are codes."),
