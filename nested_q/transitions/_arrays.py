@@ -10,6 +10,7 @@ import pandas as pd
 
 from .._tables.frames import aligned, as_pandas, has_index, positions
 from ..errors import DataError, DataWarning
+from ._roles import check_width
 
 _ROLES = {"rewards": "reward", "terminals": "terminal", "subjects": "subject"}
 
@@ -74,9 +75,11 @@ def _array(values: Any) -> Any:
 
 def _state_frame(states: Any, name: str) -> pd.DataFrame:
     if isinstance(states, pd.DataFrame):
+        check_width(states.shape[1])
         return states.reset_index(drop=True)
     if (array := _array(states)).ndim not in (1, 2):
         raise DataError(f"{name} must have shape (rows, columns), not {array.shape}.")
+    check_width(array[:1].size)
     return pd.DataFrame(array).infer_objects().add_prefix("x")
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 from .._tables.columns import listed, numbers, refuse
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError, DataWarning
+from ._codes import likely_codes_in_rewards, refuse_codes
 from ._roles import Roles
 
 # All set by hand, so that the simulators' cut-off logs and heavy-tailed rewards stay truncated.
@@ -92,6 +93,8 @@ class Endings:
 
     def read(self) -> tuple[Array, Flags, Flags]:
         """The rewards, the terminal rows, and the rows that are decisions with a known reward."""
+        if self.roles.reward not in self.roles.real:
+            refuse_codes(self.column, self._given, likely_codes_in_rewards(self._given, self._is_last))
         rewards = np.where(~self._is_last & self._is_only_at_ends, 0.0, self._given)
         kept = self._kept(np.isnan(rewards))
         self._refuse_repeated_outcome(rewards)

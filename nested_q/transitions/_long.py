@@ -22,8 +22,8 @@ from ..errors import DataError
 from . import _weights
 from ._endings import Endings
 from ._roles import Roles
-from ._states import Reader, States
-from ._suspects import warn_of_far_values, warn_of_groups_apart
+from ._states import Reader
+from ._suspects import warn_of_groups_apart
 
 
 def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
@@ -100,8 +100,6 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     schema = Schema(
         states.columns, action_labels, grouping, tuple(map(ActionColumn.learn, decisions)), protocol
     )
-    _warn_of_far_states(states, frame.index, roles)
-    warn_of_far_values(roles.reward, outcomes, frame.index[kept], codes_only=True)
     warn_of_groups_apart(schema, states.now, groups, episodes)
     by_row = {
         "states": states.now,
@@ -147,15 +145,6 @@ def _elapsed(frame: pd.DataFrame, roles: Roles, when: Array, continues: Flags) -
         return None
     gaps = np.diff(in_units(frame[roles.time], when, roles.time_unit, roles.date_format), append=0)
     return np.where(continues, gaps, np.median(gaps[continues]) if continues.any() else 1.0)
-
-
-def _warn_of_far_states(states: States, index: pd.Index, roles: Roles) -> None:
-    # An explicit next state may hold a value that no state does.
-    rows = np.flatnonzero(~np.isnan(states.following[:, 0]) & (roles.next_state is not None))
-    index = index.append(index[rows])
-    for column, now, later in zip(states.columns, states.now.T, states.following.T, strict=True):
-        if column.levels is None and column.derivation is None:
-            warn_of_far_values(column.name, np.r_[now, later[rows]], index)
 
 
 def _groups(frame: pd.DataFrame, roles: Roles) -> tuple[Grouping, Codes]:

@@ -14,6 +14,17 @@ from .._tables.columns import as_list, pick, pick_each, plain
 from .._tables.spelling import blanked, without_markers
 from ..errors import DataError
 
+MAX_STATE_COLUMNS = 2000
+"""Above the common text and image embeddings. A linear fit's memory grows with its square."""
+
+
+def check_width(n_columns: int, counted: str = "", remedy: str = "") -> None:
+    if n_columns > MAX_STATE_COLUMNS:
+        raise DataError(
+            f"The state has {n_columns:,} columns{counted}; the limit is {MAX_STATE_COLUMNS:,}.{remedy} "
+            "Choose fewer columns, or summarize them, for example by principal components."
+        )
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -61,6 +72,7 @@ class Roles:
     def check(self, frame: pd.DataFrame) -> None:
         if not self.state:
             raise DataError("The state has no columns. Name at least one, which may be a constant.")
+        check_width(len(self.state))
         for name in (*self.state, self.reward):
             pick(frame, name)
         if repeated := [name for name, count in Counter(self.state).items() if count > 1]:

@@ -11,14 +11,15 @@ import numpy as np
 import pandas as pd
 
 from .._tables.availability import availability_columns
-from .._tables.columns import pick
+from .._tables.columns import listed, numbers, pick
 from .._tables.derived import missing_indicator, read_states
 from .._tables.history import RECALLING, Lags, as_lags, history_columns, recalled
 from .._tables.protocol import Course
 from .._tables.state import StateColumn
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError, DataWarning
-from ._roles import Roles
+from ._codes import likely_codes, refuse_codes
+from ._roles import Roles, check_width
 
 
 class States(NamedTuple):
@@ -28,6 +29,13 @@ class States(NamedTuple):
     imputed: Codes
     lags: Lags
     unmeasured: tuple[Hashable, ...]
+
+
+def _check_inputs(columns: list[StateColumn]) -> None:
+    widths = {column.name: max(1, len(column.indicated)) for column in columns}
+    widest = sorted((name for name in widths if widths[name] > 1), key=widths.__getitem__, reverse=True)
+    remedy = f" Merge categories of {listed(widest, 3)}." if widest else ""
+    check_width(sum(widths.values()), " with its history and a column for each category", remedy)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,10 @@ class Reader:
         is_scaled = name in roles.scale_within_groups
         column = StateColumn(name, missing=roles.missing_in(name), scaled_within_groups=is_scaled)
         column = column.typed(frame[name], also, name in roles.categorical)
+        if column.levels is None and name not in (*roles.real, roles.time):
+            parts = [column.cells(part) for part in (frame[name], also) if part is not None]
+            values = np.concatenate([numbers(part) for part in parts])
+            refuse_codes(pd.concat(parts).rename(name), values, likely_codes(values))
         return column.imputing(frame[name], self.groups, self.group_labels) if roles.impute else column
 
     def _is_unmeasured(self, blanks: Flags) -> bool:
@@ -63,6 +75,7 @@ class Reader:
     def read(self, actions: tuple[Any, ...], available: Any, needs_next_row: bool) -> States:
         frame, roles, is_later = self.frame, self.roles, self.course.steps > 0
         own = [self._column(position) for position in range(len(roles.state))]
+        _check_inputs(own)
         blanks = {column.name: column.cells(frame[column.name]).isna().to_numpy() for column in own}
         unmeasured = tuple(
             name for name, blank in blanks.items() if not roles.impute and self._is_unmeasured(blank)
@@ -86,6 +99,7 @@ class Reader:
         derived += history_columns(lags, frame, own, decisions, roles.missing_in)
         if taken := [column.name for column in derived if column.name in frame.columns]:
             raise DataError(f"The state would get a column {taken[0]!r}, which the table has. Rename that.")
+        _check_inputs([*own, *derived])
         now = values([*filling, *derived]) if derived else now
 
         following = np.full_like(now, np.nan)

@@ -16,6 +16,7 @@ from .._tables.state import holds_categories
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators._checks import require_choice
 from ..errors import DataError, DataWarning
+from ._codes import likely_codes, refuse_codes
 
 if TYPE_CHECKING:
     from narwhals.typing import IntoFrame
@@ -42,9 +43,9 @@ def wide_to_long(
         reward: Likewise, with None for a stage that has none; or one column, for the last stage.
         state: New columns, each with what was known before each stage, such as {"response": [None, "o1"]}.
             None becomes 0, or a category of its own.
-        blank: What a blank final outcome means. "dropout": it is unknown, so the episode is truncated.
-            "end": nothing followed, so the stages that were skipped count as 0. None warns, and takes
-            the end where several stages have a reward.
+        blank: What the blank rewards of a patient who ended early mean. "dropout": they are unknown, so the
+            episode is truncated. "end": nothing followed, so they count as 0. None takes dropout where the
+            table shows it, and otherwise refuses.
     """
     if blank is not None:
         require_choice("blank", blank, ("dropout", "end"))
@@ -100,24 +101,43 @@ def _gains(
     wide: pd.DataFrame, rewards: Sequence[Hashable | None], last: Codes, blank: str | None
 ) -> tuple[Array, Flags]:
     """(patient, stage) rewards, and whether each patient's last decision is terminal."""
-    given = {stage: one for stage, one in enumerate(rewards) if one is not None}
-    gains = np.zeros((len(wide), len(rewards)))
-    for stage, name in given.items():
-        gains[:, stage] = numbers(without_markers(pick(wide, name)))
-    is_blank = np.isnan(gains[:, max(given)])
+    given = {stage: without_markers(pick(wide, one)) for stage, one in enumerate(rewards) if one is not None}
+    gains, patients = np.zeros((len(wide), len(rewards))), np.arange(len(wide))
+    for stage, column in given.items():
+        gains[:, stage] = numbers(column)
     skipped = np.where(np.arange(len(rewards)) > last[:, None], gains, 0)
-    ends = ~is_blank | (blank != "dropout")
-    counts_as_zero = blank is not None or len(given) > 1
-    gains[np.arange(len(wide)), last] += ends * (np.nansum if counts_as_zero else np.sum)(skipped, axis=1)
+    is_blank, later = np.isnan(skipped).any(1), np.nansum(skipped, axis=1)
+    is_dropout = is_blank & (blank != "end")
     if blank is None and is_blank.any():
-        outcome = "Where the stage was skipped it counts as 0, which biases a fit if patients dropped out"
-        outcome = outcome if counts_as_zero else "A fit needs that outcome"
-        warnings.warn(
-            f"Column {given[max(given)]!r} is blank for {is_blank.sum():,} patients: row "
-            f"{listed(wide.index[is_blank], 3)}. {outcome}. "
-            "Give blank='dropout' (--blank dropout) to truncate their episodes, or blank='end' if nothing "
-            "followed.",
-            DataWarning,
-            stacklevel=3,
+        _check_dropouts(wide, given, np.isnan(skipped), last)
+    own = gains[patients, last]
+    totals = np.where(is_dropout, own, own + later)
+    for stage, column in given.items():
+        # Once a code is part of a sum, from_frame cannot find it.
+        hidden = gains[(stage >= last) & ~is_dropout & (totals != gains[:, stage]), stage]
+        codes = np.intersect1d(likely_codes(gains[:, stage], is_reward=True), hidden)
+        remedy = "If that means missing, make it blank. If it is real, add up the patient's rewards yourself."
+        refuse_codes(column, gains[:, stage], codes, remedy)
+    gains[patients, last] = totals
+    return gains, ~is_dropout & ~np.isnan(totals)
+
+
+def _check_dropouts(wide: pd.DataFrame, given: dict[int, pd.Series], blanks: Flags, last: Codes) -> None:
+    """`blanks` are the (patient, stage) rewards that are blank after a patient's last decision."""
+    is_blank, name = blanks.any(1), given[int(blanks.any(0).argmax())].name
+    whose = f"Column {name!r} is blank after some patients' last action"
+    # Responders have nothing more to show only where they had a reward already, and none of them has more.
+    may_have_ended = (last >= min(given)) & ~np.isin(last, last[~is_blank])
+    if (is_doubtful := is_blank & (may_have_ended | ~blanks[:, max(given)])).any():
+        raise DataError(
+            f"{whose}: row {listed(wide.index[is_doubtful], 3)}. They may have dropped out, or finished, as "
+            "responders do. Give blank='dropout' (--blank dropout) to truncate their episodes, or "
+            "blank='end' if nothing followed. If there are both, write 0 in the blanks of those who finished."
         )
-    return gains, ends
+    warnings.warn(
+        f"{whose}: row {listed(wide.index[is_blank], 3)}. These {is_blank.sum():,} count as dropouts, whose "
+        "episodes are truncated. If a blank stands for an outcome, such as death, fill it in. "
+        "blank='dropout' (--blank dropout) silences this.",
+        DataWarning,
+        stacklevel=4,
+    )

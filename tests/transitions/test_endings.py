@@ -152,3 +152,30 @@ def test_a_blank_where_others_end_early_with_an_outcome_is_refused():
     frame.loc[2, "r"] = np.nan
     with pytest.raises(nq.DataError, match=r"'r', row 2.*If the patient dropped out"):
         read(frame, terminal="last")
+
+
+def smart(n=3000):
+    """The first treatment gains 0.3. Responders end early, and the treated drop out more, at either stage."""
+    rng = np.random.default_rng(0)
+    wide = pd.DataFrame({"x": rng.normal(size=n), "a1": rng.integers(2, size=n), "y1": rng.normal(1, 0.3, n)})
+    wide["a2"] = np.where(rng.random(n) < 0.3, np.nan, rng.integers(2, size=n))
+    wide["y"] = 2 + 0.3 * wide["a1"] + rng.normal(0, 0.3, n)
+    for lost in (["a2", "y"], ["y"]):
+        wide.loc[rng.random(n) < 0.05 + 0.25 * wide["a1"], lost] = np.nan
+    return wide
+
+
+@pytest.mark.parametrize("reward", ["y", ["y1", "y"]])
+def test_blanks_after_dropout_do_not_count_as_zero(reward):
+    with pytest.warns(nq.DataWarning, match="count as dropouts"):
+        long = nq.wide_to_long(smart(), action=["a1", "a2"], reward=reward)
+    roles = {name: name for name in ("episode", "action", "reward", "terminal")}
+    with pytest.warns(nq.DataWarning, match="count as dropouts"):
+        data = nq.Transitions.from_frame(long, time="stage", state="x", lags={"action": 1}, **roles)
+    model = nq.NFQI(HierarchicalLinear(), gamma=1, horizon=2, draws=16).fit(data)
+    assert model.posterior({"x": [0]}, stage=1).contrast(1, 0).mean == pytest.approx(0.3, abs=0.08)
+
+
+def test_a_code_is_refused_before_a_sum_hides_it():
+    with pytest.raises(nq.DataError, match="'y' holds -999"):
+        nq.wide_to_long(smart().fillna({"y": -999}), action=["a1", "a2"], reward=["y1", "y"])

@@ -101,11 +101,12 @@ def lengthened(**options):
     )
 
 
-def test_a_blank_outcome_warns_until_its_meaning_is_given():
-    with pytest.warns(nq.DataWarning, match="'y2' is blank for 2 patients.*counts as 0"):
-        unsaid = lengthened()
-    pd.testing.assert_frame_equal(unsaid, lengthened(blank="end"))
-    assert unsaid["terminal"].tolist() == [False, True, True, False, True]
+def test_a_blank_that_may_be_a_responders_is_refused_until_its_meaning_is_given():
+    with pytest.raises(nq.DataError, match=r"'y2' is blank.*row 1\..*blank='dropout'"):
+        lengthened()
+    ended = lengthened(blank="end")
+    assert ended["terminal"].tolist() == [False, True, True, False, False]
+    assert_array_equal(ended["reward"], [1, 10, 2, 3, np.nan])
 
 
 def test_a_dropout_is_truncated_and_keeps_the_last_state_seen():
