@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Request(NamedTuple):
 
 class Stored(NamedTuple):
     frame: pd.DataFrame
-    value_labels: Mapping[Hashable, Mapping[Any, str]]
+    value_labels: Mapping[str, Mapping[Any, str]]
     """By column, the text for each code."""
 
 

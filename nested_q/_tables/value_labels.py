@@ -48,7 +48,7 @@ def _beyond_a_gap(scale: np.ndarray, plain: np.ndarray) -> np.ndarray:
     if len(plain):
         start, widest = plain[0], max(1, _WIDE_GAP * np.ptp(plain), *np.diff(plain))
     else:
-        first = min(np.searchsorted(scale, 0), len(scale) - 2)
+        first = min(int(np.searchsorted(scale, 0)), len(scale) - 2)
         start, widest = scale[first], scale[first + 1] - scale[first]
     runs = np.cumsum(np.diff(scale, prepend=scale[0]) > 1.5 * widest)
     return scale[runs != runs[scale == start]]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pandas as pd
 
 from .._utils.files import replacing
-from ..errors import DataError
+from ..errors import DataError, DataWarning
+from .columns import listed
 from .formats import is_text
 from .spelling import NUMBER
 
@@ -45,6 +48,13 @@ def _write_sheet(stream: BinaryIO, table: pd.DataFrame) -> None:
 
 
 def _write_stata(stream: BinaryIO, table: pd.DataFrame) -> None:
+    if infinite := [name for name, column in table.select_dtypes("float").items() if np.isinf(column).any()]:
+        warnings.warn(
+            f"Stata has no infinity, so it is written as missing in {listed(infinite)}. CSV would keep it.",
+            DataWarning,
+            stacklevel=2,
+        )
+        table = table.replace([np.inf, -np.inf], np.nan)
     text = table.select_dtypes(exclude=["number", "bool", "datetime"])
     table.assign(**text.astype(object).fillna("").astype(str)).to_stata(
         stream, write_index=False, version=118

@@ -78,6 +78,14 @@ def test_other_formats_are_refused_before_the_work(ending, tmp_path):
     assert (result.exit_code, "is not written" in result.stderr) == (1, True)
 
 
+def test_stata_takes_infinity_and_time_zones(tmp_path):
+    table = pd.DataFrame({"n": [np.inf, 2], "t": pd.Timestamp("2024-07-01 08:30", tz="America/New_York")})
+    with pytest.warns(nq.DataWarning, match="missing in 'n'"):
+        write_table(tmp_path / "t.dta", [table])
+    found = pd.read_stata("t.dta")
+    assert (cells(found["n"]), found["t"][0]) == ([None, 2], pd.Timestamp("2024-07-01 08:30"))
+
+
 def test_an_archive_must_hold_one_table(tmp_path):
     with zipfile.ZipFile(path := tmp_path / "t.zip", "w") as archive:
         archive.writestr("t.csv", "x\n1\n")
