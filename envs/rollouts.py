@@ -55,13 +55,14 @@ class _Batch:
 
 
 def _choose(
-    policy: Policy, states: Array, group: Any, space: spaces.Discrete, rng: np.random.Generator
+    policy: Any, states: Array, group: Any, time: int, space: spaces.Discrete, rng: np.random.Generator
 ) -> Any:
     if policy is None:
         return space.start + rng.integers(space.n, size=len(states))
+    when = {"stage": time + 1} if getattr(policy, "uses_time_", False) else {}
     if hasattr(policy, "predict"):
-        return policy.predict(states, group)
-    probabilities = np.asarray(policy(states, np.full(len(states), group)), dtype=float)
+        return policy.predict(states, group, **when)
+    probabilities = np.asarray(policy(states, np.full(len(states), group), **when), dtype=float)
     if (
         probabilities.shape != (len(states), space.n)
         or probabilities.min() < 0
@@ -82,7 +83,7 @@ def _steps(
         running, started = ids < episodes, started + len(states)
         for time in range(max_steps):
             actions = np.full(len(states), batch.actions.start)
-            actions[running] = _choose(policy, states[running], group, batch.actions, rng)
+            actions[running] = _choose(policy, states[running], group, time, batch.actions, rng)
             following, rewards, terminated, truncated = batch.step(actions)
             row = (ids, np.full(len(ids), time), actions, rewards, terminated > 0, states, following)
             yield tuple(values[running] for values in row)

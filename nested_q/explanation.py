@@ -147,7 +147,7 @@ def explain(
         states, group: What to explain, as for `NFQI.posterior`. By default, a sample of `data`.
         sample: Rows of each group to explain, when no states are given.
         reference: Rows of each group that stand in.
-        stage: The one to explain, for a model with a horizon.
+        stage: The one to explain. A model with a horizon needs it.
 
     References:
         Lundberg and Lee (2017), A unified approach to interpreting model predictions, NeurIPS.
@@ -155,9 +155,9 @@ def explain(
     require_counts(sample=sample, reference=reference)
     fit, (logged, logged_groups, logged_index) = fitted(model).with_background().locate_logged(data)
     rng = np.random.default_rng(seed)
-    if bool(fit.q.stages) != (stage is not None):
-        raise DataError("Give stage=, counted from 1, if and only if the model has a horizon.")
-    if fit.q.stages:
+    if fit.q.stages and stage is None:
+        raise DataError("The model has a horizon. Give stage=, counted from 1.")
+    if fit.schema.has_stages and stage is not None:
         logged_groups = np.where(logged[:, -1] == stage, logged_groups, -1)
 
     def some_rows(code: int, size: int) -> Codes:

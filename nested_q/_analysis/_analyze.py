@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from .._utils.messages import without_numbers
 from .._utils.parallel import alone
-from ..approximators._checks import require_counts
+from .._utils.seeds import drawn
 from ..comparison._rules import different_rules
 from ..errors import DataError, EvaluationWarning, FitWarning, NearTieWarning
 from ..model._checkpoint import Checkpoint
@@ -22,6 +22,7 @@ from ..ope import Policy
 from ..ope._assessment import Trial
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
+from ..transitions._time_effects import examined
 from ._candidates import Candidates
 from ._findings import Findings
 from ._result import Analysis
@@ -63,14 +64,14 @@ def _recorded(name: Any, task: Callable[[], Any]) -> tuple[Any, tuple[Any, Caugh
 def analyze(
     data: Transitions,
     *,
-    gamma: float = 0.9,
+    gamma: float | None = None,
     horizon: int | None = None,
     candidates: Mapping[str, Any] | None = None,
-    rule_depth: int = 3,
+    rule_depth: int | None = None,
     behavior: Any = None,
     folds: int = 3,
     level: float = 0.9,
-    seed: int = 0,
+    seed: int | None = 0,
     n_jobs: int | None = None,
     progress: bool | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
@@ -81,22 +82,26 @@ def analyze(
     The choice, the fit and the rule are all repeated without each fold, and valued on that fold.
 
     Args:
-        gamma, horizon, rule_depth: As for `NFQI`. A staged trial usually wants `gamma=1`.
+        gamma, horizon, rule_depth: As for `NFQI`. None takes the candidates' own; if they have none, the
+            default discount, no stages, and a depth of 3.
         candidates: Function classes or estimators by name, of which the one with the lowest held-out error
             is chosen. None follows `choose_model`; where a factored model does not suit, it takes the
-            Gaussian process or the linear class.
+            Gaussian process or the linear class. An estimator keeps its own settings, and a clash is refused.
         behavior, folds, level: As for `ope.assess`.
+        seed: Of the folds, and of each candidate that has none of its own. None draws one.
         n_jobs, progress: As for `compare`.
         checkpoint: A file to keep each finished part in. The same call then resumes from it.
         settings: For every candidate's `NFQI`, such as `forbid`. `support` is True unless it is given.
     """
     require_transitions(data)
-    require_counts(rule_depth=rule_depth)
-    settings |= {"gamma": gamma, "horizon": horizon, "seed": seed}
+    if seed is None and checkpoint is not None:
+        raise ValueError("A run can resume from a checkpoint only with the same seed. Give seed a number.")
+    data, seed = examined(data), drawn(seed)
+    settings |= {"gamma": gamma, "horizon": horizon, "rule_depth": rule_depth, "seed": seed}
     pool = Candidates.of(candidates, data, settings)
-    first = next(iter(pool.models.values()))
+    first, rule_depth = next(iter(pool.models.values())), pool.rule_depth
     _, (trial, at_start) = _recorded(
-        None, partial(Trial, data, [Policy(first)], behavior, gamma, None, folds, level, seed)
+        None, partial(Trial, data, [Policy(first)], behavior, first.gamma, None, folds, level, seed)
     )
     asked = {"rule_depth": rule_depth, "folds": folds, "level": level, "behavior": trial.behavior_digest}
     described = (
@@ -140,7 +145,10 @@ def analyze(
         saved.remove()
     for kind, text in notes.values():
         warnings.warn(text, kind, stacklevel=2)
-    asked |= {"behavior": "estimated" if behavior is None else "given", "candidates": candidates} | settings
+    asked |= {
+        "behavior": "estimated" if behavior is None else "given",
+        "candidates": candidates,
+    } | pool.settings
     findings = Findings(data, choice, policy, done["comparison"][0], groups, asked)
     return Analysis(
         choice.model, policy.verdict, rule, of_rule.verdict, [text for _, text in notes.values()], findings

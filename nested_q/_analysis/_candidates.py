@@ -12,11 +12,12 @@ from sklearn.base import clone
 
 from .._factored.model import FactoredModel
 from .._utils.classes import APPROXIMATORS, approximator
+from ..approximators._checks import require_counts
 from ..comparison import Comparison, compare
 from ..comparison._choice import Choice, choose_model, obstacle_to_factoring
 from ..errors import DataError, FitWarning
 from ..model import NFQI
-from ..model._settings import check_settings, checked_data
+from ..model._settings import check_settings, checked_data, with_discount
 from ..transitions import Transitions
 from ..transitions._transitions import take
 
@@ -26,6 +27,9 @@ _DRAWS = 32
 """In a comparison, which reads means and not intervals."""
 _RUNNERS_UP = ("gp", "linear")
 """Where a factored model does not suit. These two take every design, and are quick."""
+_AIM = ("gamma", "horizon", "forbid", "rule_depth")
+"""The settings that all candidates must share, or they would answer different questions."""
+_RULE_DEPTH = 3
 
 
 def sample(data: Transitions, seed: int) -> Transitions:
@@ -37,6 +41,31 @@ def sample(data: Transitions, seed: int) -> Transitions:
     return take(data, chances[data.subjects] * sizes[data.groups] < cap) if len(data) > _MOST_ROWS else data
 
 
+def _own_settings(candidate: Any) -> dict[str, Any]:
+    """Those of an estimator that are not the defaults."""
+    if not isinstance(candidate, NFQI):
+        return {}
+    defaults = NFQI(candidate.approximator).get_params(deep=False)
+    given = candidate.get_params(deep=False)
+    return {name: value for name, value in given.items() if repr(value) != repr(defaults[name])}
+
+
+def _agreed(candidates: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the analysis, with those of its aim that only a candidate gives."""
+    agreed, sources = dict(settings), dict.fromkeys(settings, "the analysis")
+    for name, candidate in candidates.items():
+        for setting, value in _own_settings(candidate).items():
+            if (shared := agreed.get(setting)) is None:
+                if setting in _AIM:
+                    agreed[setting], sources[setting] = value, f"candidate {name!r}"
+            elif setting != "seed" and value != shared and repr(value) != repr(shared):
+                raise ValueError(
+                    f"Candidate {name!r} has {setting}={value!r}, but {sources[setting]} has {shared!r}. "
+                    "Give it in one place, or the same in both."
+                )
+    return agreed
+
+
 @dataclass(frozen=True)
 class Candidates:
     models: dict[str, NFQI]
@@ -44,10 +73,16 @@ class Candidates:
     eligible: tuple[str, ...]
     """Those that held-out error chooses from; none where `choose_model` decides."""
     settings: dict[str, Any]
+    rule_depth: int
 
     @classmethod
     def of(cls, given: Mapping[str, Any] | None, data: Transitions, settings: dict[str, Any]) -> Candidates:
-        eligible: tuple[str, ...] = ()
+        if given is not None and not (isinstance(given, Mapping) and given):
+            raise ValueError("candidates must map names to function classes or to NFQI estimators.")
+        settings = _agreed(given or {}, settings)
+        rule_depth = settings.pop("rule_depth")
+        require_counts(rule_depth=(rule_depth := _RULE_DEPTH if rule_depth is None else rule_depth))
+        settings, eligible = with_discount(settings, data), tuple(given or ())
         if given is None:
             classes = {name: approximator(name) for name in APPROXIMATORS}
             is_crossed = len(data.schema.grouping.columns) > 1
@@ -56,16 +91,14 @@ class Candidates:
                 eligible = _RUNNERS_UP
             else:
                 given = {"factored": FactoredModel(), **given}
-        elif not isinstance(given, Mapping) or not given:
-            raise ValueError("candidates must map names to function classes or to NFQI estimators.")
-        else:
-            eligible = tuple(given)
-        models = {name: clone(one) if isinstance(one, NFQI) else NFQI(one) for name, one in given.items()}
-        for model in models.values():
-            model.set_params(**({"support": True} if model.support is None else {}) | settings)
-            check_settings(model.set_params(rule_depth=None).get_params(deep=False))
+        models = {}
+        for name, one in given.items():
+            own = _own_settings(one) | {"rule_depth": None}
+            model = NFQI(one.approximator if isinstance(one, NFQI) else one, support=True)
+            check_settings(model.set_params(**settings | own).get_params(deep=False))
             checked_data(data, model.get_params(deep=False))
-        return cls(models, eligible, settings)
+            models[name] = clone(model)
+        return cls(models, eligible, settings, rule_depth)
 
     def compare(self, data: Transitions, names: Any = None, **options: Any) -> Comparison:
         """Its warnings stay in its notes, since they are not about the model that is chosen."""

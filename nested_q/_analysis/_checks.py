@@ -18,7 +18,6 @@ from ..ope._stagewise import MOST_STAGES
 from ..plots._html import picture
 from ..transitions._arguments import arguments
 from ..transitions._episodes import sampled_rows
-from ..transitions._stages import staged
 from . import _pictures
 from ._findings import Findings
 from ._markup import answer, figures, items, percents, table, tag, terms
@@ -51,7 +50,7 @@ def _markov(table: pd.DataFrame) -> str:
 
 def trust(found: Findings, notes: Sequence[str]) -> Iterator[str]:
     model, verdict = found.choice.model, found.assessment.verdict
-    fit, data = fitted(model), staged(found.data, model.horizon)
+    fit, data = fitted(model), fitted(model).view(found.data)
     lacking = list(map(as_text, verdict["group"][~verdict["supported"].astype(bool)]))
     if lacking:
         yield answer(
@@ -112,7 +111,7 @@ def trust(found: Findings, notes: Sequence[str]) -> Iterator[str]:
 
 def methods(found: Findings) -> Iterator[str]:
     model, schema, folds = found.choice.model, found.data.schema, found.assessment.models
-    is_short = found.assessment.verdict.attrs["horizon"] <= MOST_STAGES or not model.gamma
+    is_short = found.assessment.verdict.attrs["horizon"] <= MOST_STAGES or not model.gamma_
     yield tag(
         "p",
         "Q, the expected total reward of an action, was fitted as a shared function plus a group's own, by "

@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .. import plots
 from .._rules.leaves import action_text, heading
-from .._tables.labels import as_text
+from .._tables.labels import as_text, codes
 from ..comparison._sections import failures
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..plots._html import picture, write_page
+from ..transitions import Transitions
 from . import _pictures
 from ._checks import MOST_GROUPS_DRAWN, methods, trust
 from ._findings import Findings
@@ -37,8 +39,8 @@ _AGREEING = 0.8
 
 def _gain(found: Findings, of_rule: pd.DataFrame) -> Iterator[str]:
     verdict, level = found.assessment.verdict, found.assessment.level
-    for line in verdict.itertuples():
-        yield answer(f"{as_text(line.group)}: {_VERDICTS[line.verdict]}.", line.reason)
+    for line, advice in zip(verdict.itertuples(), found.recommendations(of_rule), strict=True):
+        yield answer(f"{as_text(line.group)}: {_VERDICTS[line.verdict]}. We recommend {advice}.", line.reason)
     steps, gamma = verdict.attrs["horizon"], verdict.attrs["gamma"]
     design = "".join(
         f" {name.capitalize()}: {text}." for name, text in found.data.schema.protocol.describe().items()
@@ -46,7 +48,7 @@ def _gain(found: Findings, of_rule: pd.DataFrame) -> Iterator[str]:
     yield tag(
         "p",
         f"A value is an episode's mean total reward over {steps} step{'s' * (steps > 1)}"
-        + f", discounted by {gamma:g}" * (gamma < 1)
+        + (f", discounted by {gamma:g}" if gamma < 1 else ", with no discount (gamma 1)")
         + f".{design} Intervals are at {100 * level:g}%. "
         "No patient judged a policy that they helped to choose.",
     )
@@ -63,15 +65,27 @@ def _gain(found: Findings, of_rule: pd.DataFrame) -> Iterator[str]:
     )
 
 
+def _departures(rule: NFQI, data: Transitions) -> dict[Any, tuple[float, float]]:
+    """By group, the share of decisions and of patients. Few decisions can turn every patient's course."""
+    fit, logged = fitted(rule).locate_logged(data := fitted(rule).view(data))
+    chosen = np.concatenate([q.recommend() for _, q in fit.posterior_chunks(logged)])
+    differs = pd.Series(codes(pd.Series(chosen), data.action_labels) != data.actions)
+    decisions = differs.groupby(data.groups).mean()
+    patients = differs.groupby([data.groups, data.subjects]).any().groupby(level=0).mean()
+    return {data.group_labels[group]: (decisions[group], patients[group]) for group in decisions.index}
+
+
 def _rule(found: Findings, rule: NFQI, of_rule: pd.DataFrame) -> Iterator[str]:
     leaves, schema = rule.leaves(found.assessment.level), fitted(rule).schema
+    departures = _departures(rule, found.data)
     for line, gain in zip(of_rule.itertuples(), intervals(of_rule, "gain", "lower", "upper"), strict=True):
-        own = leaves[[group == line.group for group in leaves["group"]]]
-        departing = np.average(1 - own["followed"], weights=own["share"])
-        evidence = f"Its own verdict: {line.verdict}" + f", with a gain of {gain}" * bool(line.supported)
+        decisions, patients = departures[line.group]
+        lead = "The rule beats usual care" if line.verdict == "better" else "The rule is not recommended"
+        evidence = f"{line.verdict}, with a gain of {gain}" if line.supported else line.verdict
         yield answer(
-            f"{as_text(line.group)}: The rule departs from {departing:.0%} of the logged decisions.",
-            f"{evidence}.",
+            f"{as_text(line.group)}: {lead}.",
+            f"Its own verdict: {evidence}. It departs from {decisions:.0%} of the logged decisions, and so "
+            f"from the course of {patients:.0%} of the patients.",
         )
     by_tree = leaves.groupby(np.array([heading(line) for line in leaves.itertuples()]), sort=False)
     for number, (name, own) in enumerate(by_tree):
@@ -131,6 +145,8 @@ def _classes(found: Findings) -> Iterator[str]:
     yield answer(
         f"The policy comes from {type(found.choice.model.approximator).__name__}:", f"{found.choice.reason}."
     )
+    if use_of_time := fitted(found.choice.model).use_of_time:
+        yield tag("p", f"{use_of_time}.")
     if isinstance(result := found.comparison, str):
         yield tag("p", f"The classes could not be compared. {result}")
         return

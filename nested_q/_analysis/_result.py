@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from .._rules.leaves import words
 from .._utils.html import preformatted
 from .._utils.messages import with_interval
 from ..comparison import Comparison
 from ..comparison._rules import DifferentRules
 from ..model import NFQI
+from ..model._estimator import fitted
 from ._findings import Findings
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Analysis:
-    """What `analyze` found. It prints as its verdicts and its rule."""
+    """What `analyze` found. It prints as its recommendation, its verdicts and its rule."""
 
     model: NFQI
     """Fitted to all the data."""
@@ -51,8 +53,16 @@ class Analysis:
             + f", gain {with_interval(line.gain, line.lower, line.upper)}" * bool(line.supported)
             for line in self.rule_verdict.itertuples()
         ]
-        parts = self._findings.choice, self._findings.assessment, self.rule
-        return "\n\n".join([*map(str, parts), "\n".join(["The rule against usual care", *of_rule])])
+        found, fit = self._findings, fitted(self.rule)
+        advice = zip(self.verdict["group"], found.recommendations(self.rule_verdict), strict=True)
+        parts = [
+            "\n".join(["Recommended", *(f"{group}: {text}" for group, text in advice)]),
+            found.choice.account,
+            str(found.assessment),
+            words(fit.leaves, fit.schema),
+            "\n".join(["The rule against usual care", *of_rule]),
+        ]
+        return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
         return preformatted(repr(self))

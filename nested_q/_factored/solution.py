@@ -35,7 +35,8 @@ class Plan(NamedTuple):
 def plan(setup: Setup, phase: Phase, q: QFunction, rng: np.random.Generator, *, cautious: bool) -> Plan:
     """With `cautious`, it narrows the support in `q` for the phase's groups, unless its gain is clear."""
     logged = setup.logged_rows()
-    logged = logged[logged.order(phase)]
+    order = logged.order(phase)
+    logged, is_first = logged[order], setup.data.starts[setup.data.usable][order]
     steps = Steps.of(logged, phase, q.units)
     if not steps.goes_on.any():
         raise DataError("FactoredModel needs rows with a next state. For single steps, use another class.")
@@ -54,12 +55,21 @@ def plan(setup: Setup, phase: Phase, q: QFunction, rng: np.random.Generator, *, 
     require_an_action(allowed, pd.RangeIndex(len(states)), "the model's state")
     process = planner.process(allowed.reshape(shape), q.n_draws, rng)
     if cautious:
-        visits, propensities = np.zeros(shape[:2]), q.usual_care(states, groups).propensities
+        data, propensities = setup.data, q.usual_care(states, groups).propensities
+        visits, starts = np.zeros((2, *shape[:2]))
         np.add.at(visits, (steps.groups, anchors.of_state), 1)
-        n_subjects = len(np.unique(steps.clusters))
-        if not gain.is_clear(planner, process, allowed.reshape(shape), propensities, visits, n_subjects):
-            q.learned_support.least_ratios[list(phase.fitted_as)] = gain.CAUTIOUS_RATIO
-            process = planner.process(q.allowed(states, groups).reshape(shape), q.n_draws, rng)
+        np.add.at(starts, (steps.groups, anchors.of_state), is_first)
+        gains = gain.by_group(planner, process, allowed.reshape(shape), propensities, visits)
+        subjects = np.unique(data.subjects[np.isin(data.groups, list(phase.fitted_as))])
+        is_worse = np.full(n_groups, not gain.is_clear(gains.sum(0), len(subjects)))
+        # Each group keeps as close to usual care as it can without being rated below it.
+        for ratio in gain.CAUTIOUS_RATIOS:
+            if not (loosened := [group for group, own in phase.fitted_as.items() if is_worse[own]]):
+                break
+            q.learned_support.least_ratios[loosened] = ratio
+            allowed = q.allowed(states, groups).reshape(shape)
+            process = planner.process(allowed, q.n_draws, rng)
+            is_worse = gain.by_group(planner, process, allowed, propensities, starts).mean(1) < 0
 
     kept = np.flatnonzero(np.isin(range(n_groups), list(standing_for)).repeat(n_anchors * n_actions))
     rows = _rows(process, states, groups)[kept]

@@ -144,7 +144,8 @@ class Support:
         propensities /= propensities.sum(1, keepdims=True)
         ratios = np.r_[self.least_ratios, self.least_ratios.max()].take(groups, mode="clip")
         is_usual = propensities >= (ratios * propensities.max(1))[:, None]
-        is_usual &= propensities >= (_LEAST_PROPENSITY if least is None else least)
+        floor = _LEAST_PROPENSITY if least is None else least
+        is_usual &= propensities >= np.where(ratios > 0, ratios.clip(max=floor), floor)[:, None]
         return UsualCare(propensities, is_usual & (propensities * near >= _FEWEST_ROWS))
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -39,6 +39,8 @@ class Protocol:
     next_state: tuple[Hashable, ...] = ()
     unmeasured: tuple[Hashable, ...] = ()
     """State columns that are blank throughout some steps."""
+    time_predicts: tuple[str, ...] | None = None
+    """What the visit says that the state does not; None until that is examined."""
 
     def describe(self) -> dict[str, str]:
         """What changes the meaning of a value."""

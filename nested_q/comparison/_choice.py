@@ -18,10 +18,12 @@ from .._utils.classes import approximator
 from ..errors import DataError, FitWarning
 from ..model import NFQI
 from ..model._estimator import fitted
-from ..model._settings import check_settings
+from ..model._fitted import Fitted
+from ..model._settings import check_settings, with_discount
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._episodes import filled_next_states
+from ..transitions._time_effects import examined
 from ..transitions._transitions import take
 
 _RIVAL_DRAWS = 16
@@ -48,7 +50,18 @@ class Choice:
     lead: float = math.nan
 
     def __str__(self) -> str:
-        return f"Chose {type(self.model.approximator).__name__}: {self.reason}."
+        return " ".join(filter(None, [self.account, fitted(self.model).deferral]))
+
+    @property
+    def account(self) -> str:
+        """What was chosen and why, and how it treats time."""
+        fit, name = fitted(self.model), type(self.model.approximator).__name__
+        sentences = [
+            f"Chose {name}: {self.reason}",
+            f"The discount is {self.model.gamma_:g}",
+            fit.use_of_time,
+        ]
+        return " ".join(f"{sentence}." for sentence in sentences if sentence)
 
 
 def choose_model(data: Transitions, **settings: Any) -> Choice:
@@ -67,6 +80,8 @@ def choose_model(data: Transitions, **settings: Any) -> Choice:
     require_transitions(data)
     direct = NFQI(approximator("gp"), support=True).set_params(**settings)
     check_settings(direct.get_params(deep=False))
+    direct.set_params(gamma=with_discount(direct.get_params(deep=False), data)["gamma"])
+    data = data if direct.horizon else examined(data)
     if obstacle := obstacle_to_factoring(direct, data):
         return Choice(direct.fit(data), f"FactoredModel does not suit {obstacle}")
     factored = clone(direct).set_params(approximator=FactoredModel())
@@ -102,29 +117,29 @@ def _parts(data: Transitions, seed: int) -> tuple[Transitions, Transitions]:
     return data.split(0.25, seed=seed)
 
 
-def _targets(model: NFQI, data: Transitions) -> Transitions:
-    """The usable rows as single decisions, whose rewards are the model's Bellman targets."""
-    data = take(data, data.usable)
+def _targets(fit: Fitted, data: Transitions) -> Transitions:
+    """The usable rows as single decisions, whose rewards are the Bellman targets of the model's `q`."""
+    data, gamma = fit.view(take(data, data.usable)), fit.settings["gamma"]
     following = filled_next_states(data)
-    values = [fitted(model).values(following[rows], data.groups[rows]).mean(0) for rows in chunks(len(data))]
-    targets = data.rewards + model.gamma * ~data.terminals * np.concatenate(values)
+    values = [fit.values(following[rows], data.groups[rows]).mean(0) for rows in chunks(len(data))]
+    targets = data.rewards + gamma * ~data.terminals * np.concatenate(values)
+    if fit.clock:
+        targets -= fit.clock(data.states)
     return replace(data, rewards=targets, terminals=np.ones(len(data), bool), next_states=following * np.nan)
 
 
-def _squared_errors(model: NFQI, data: Transitions) -> Array:
-    means = [fitted(model).draws(data.states[rows], data.groups[rows]).mean(0) for rows in chunks(len(data))]
-    q = np.concatenate([part.cpu().numpy() for part in means])
-    return (data.rewards - q[np.arange(len(data)), data.actions]) ** 2
+def _squared_errors(fit: Fitted, data: Transitions) -> Array:
+    return (data.rewards - fit.mean(data.states, data.groups)[np.arange(len(data)), data.actions]) ** 2
 
 
 def _lead(direct: NFQI, factored: NFQI, train: Transitions, test: Transitions) -> float:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)  # The final fit says what matters of the whole table.
-        model = clone(factored).fit(train, progress=False)
+        model = fitted(clone(factored).fit(train, progress=False))
         train, test = _targets(model, train), _targets(model, test)
         rival = (
             clone(direct).set_params(gamma=0, draws=_RIVAL_DRAWS, support=False).fit(train, progress=False)
         )
-    gains = _squared_errors(model, test) - _squared_errors(rival, test)
+    gains = _squared_errors(replace(model, clock=None), test) - _squared_errors(fitted(rival), test)
     by_subject = pd.Series(gains).groupby(test.subjects).sum()
     return float(by_subject.mean() / by_subject.sem()) if by_subject.std() > 0 else 0.0

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from joblib import Parallel, delayed
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from tqdm import tqdm
 
 from .._tables.columns import listed
@@ -20,17 +20,20 @@ from .._tables.labels import stacked
 from .._utils.estimands import estimand
 from .._utils.html import captioned, rounded
 from .._utils.parallel import alone
+from .._utils.seeds import drawn
 from ..approximators._checks import check_level
 from ..approximators.base import Approximator
 from ..errors import DataError, FitWarning, NearTieWarning, SupportWarning
 from ..model import NFQI
+from ..model._settings import with_discount
 from ..ope._crossing import Crossing
 from ..ope._fqe import Settings
 from ..ope._log import choose_horizon
 from ..ope._policies import for_stages
 from ..transitions import Transitions
-from ..transitions._checks import check_data
+from ..transitions._checks import check_data, require_transitions
 from ..transitions._stages import staged
+from ..transitions._time_effects import examined
 from ..transitions._transitions import splitter, take
 from ._held_out import Outcome, Valuation, fit_and_predict
 from ._policy_value import ByFQE, ByRatios, lines_by_fqe, lines_by_ratios
@@ -87,7 +90,7 @@ def compare(
     *,
     folds: int = 5,
     level: float = 0.9,
-    seed: int = 0,
+    seed: int | None = 0,
     policy_value: bool | Approximator | BaseEstimator = True,
     horizon: int | None = None,
     n_jobs: int | None = None,
@@ -111,6 +114,9 @@ def compare(
     """
     _check_models(models)
     check_level(level)
+    require_transitions(data)
+    data, seed = examined(data), drawn(seed)
+    models = sharing_discount(models, data)
     gamma, stages = (getattr(next(iter(models.values())), name) for name in ("gamma", "horizon"))
     check_data(data, 0 if stages else gamma)
     given, (data, horizon) = data, for_stages(data, list(models.values()), horizon)
@@ -164,6 +170,16 @@ def compare(
 def _check_models(models: Mapping[str, NFQI]) -> None:
     if not isinstance(models, Mapping) or not models or not all(isinstance(m, NFQI) for m in models.values()):
         raise ValueError("models must map names to estimators, such as {'gp': NFQI(GaussianProcess())}.")
+
+
+def sharing_discount(models: Mapping[str, NFQI], data: Transitions) -> dict[str, NFQI]:
+    """Clones with one aim. Those that have no discount take the others', or else the default."""
+    given = next((model.gamma for model in models.values() if model.gamma is not None), None)
+    shared = with_discount({"gamma": given, "horizon": next(iter(models.values())).horizon}, data)["gamma"]
+    models = {
+        name: clone(model).set_params(gamma=shared if model.gamma is None else model.gamma)
+        for name, model in models.items()
+    }
     (first_name, first), *others = models.items()
     for (name, model), setting in product(others, ("gamma", "horizon", "forbid")):
         if (getattr(model, setting) or None) != (getattr(first, setting) or None):
@@ -171,6 +187,7 @@ def _check_models(models: Mapping[str, NFQI]) -> None:
                 f"Models {first_name!r} and {name!r} differ in {setting}, so they estimate different things. "
                 "Compare models that share it."
             )
+    return models
 
 
 def _scored_groups(data: Transitions, parts: Sequence[Fold]) -> list[int]:

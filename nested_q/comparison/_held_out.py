@@ -21,7 +21,6 @@ from ..model._estimator import fitted
 from ..posterior import Posterior
 from ..transitions import Transitions
 from ..transitions._episodes import discounts_of, filled_next_states, sampled_rows
-from ..transitions._stages import staged
 from ..transitions._transitions import take
 from ._policy_value import ByFQE, ByRatios
 
@@ -65,7 +64,7 @@ def _bellman_residuals(model: NFQI, data: Transitions) -> Iterator[tuple[Transit
     for rows in chunks(len(data)):
         part = take(data, rows)
         q = fitted(model).posterior(part.states, part.groups, part.index)
-        discounts = discounts_of(part, model.gamma) * ~part.terminals
+        discounts = discounts_of(part, model.gamma_) * ~part.terminals
         future = discounts * fitted(model).values(filled_next_states(part), part.groups)
         yield part, q, part.rewards + future - q.draws[:, np.arange(len(part)), part.actions]
 
@@ -127,7 +126,7 @@ def fit_and_predict(
             start = time.perf_counter()
             trained = clone(model).fit(train, progress=False)
             seconds = time.perf_counter() - start
-            train, test = staged(train, model.horizon), staged(test, model.horizon)
+            train, test = fitted(trained).view(train), fitted(trained).view(test)
             predictions = _predict(trained, train, take(test, test.usable), level)
         except Exception as error:
             return Outcome.failed(error)

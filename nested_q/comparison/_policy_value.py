@@ -71,7 +71,7 @@ class ByFQE:
         """
 
         def log(data: Transitions) -> Log:
-            return query_log(model, within(data, self.horizon), self.horizon, float(model.gamma))
+            return query_log(model, within(data, self.horizon), self.horizon, float(model.gamma_))
 
         # The model's own device, since "auto" must be resolved by the machine that does the work.
         fit = _fqe.fit(log(test), self.settings, fitted(model).q.device, np.random.default_rng(seed))

@@ -24,7 +24,6 @@ from ..posterior import Draws
 from ..posterior._arviz import export
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
-from ..transitions._stages import staged
 from ..transitions._transitions import take
 from ._one_rule import Loss, OneRule
 
@@ -85,7 +84,7 @@ def check_question(settings: Mapping[str, Any], level: float, margin: float) -> 
 
 def _in_model_codes(fit: Fitted, data: Transitions) -> tuple[Fitted, Transitions]:
     require_transitions(data)
-    serving, now = fit.locate_logged(data := staged(data, fit.settings["horizon"]))
+    serving, now = fit.locate_logged(data := fit.view(data))
     continues = (data.usable & ~data.terminals)[:, None]
     _, then = fit.locate_logged(replace(data, states=np.where(continues, data.next_states, data.states)))
     actions = [find(label, fit.schema.actions) for label in data.action_labels]
@@ -181,7 +180,7 @@ def different_rules(
 
     method = f"{fit.method}; visits by a Bayesian bootstrap of matched transitions"
     loss = Draws(np.column_stack([own.draws for own in losses.values()]), grouping.index(groups), method)
-    is_held = bool(fit.q.support and fit.q.support.least_ratios.any())
+    is_held = bool(fit.deferring.any())
     lines = [
         {"episodes": one.data.starts.sum()}
         | _line(replace(loss, draws=losses[label].draws), contrasts[label], level, margin, is_held)

@@ -14,7 +14,7 @@ from .._fqi.perturbation import few_subjects
 from .._fqi.stages import rows_of
 from .._tables.columns import listed
 from .._tables.groups import Grouping
-from .._utils.arrays import Array, Codes, Flags
+from .._utils.arrays import Codes, Flags
 from ..errors import FitWarning, NearTieWarning, SupportWarning
 from ..posterior import Posterior
 from ..transitions import Transitions
@@ -53,7 +53,7 @@ def diagnose(fit: Fitted, data: Transitions, given: Transitions) -> None:
     if settings["support"] is None:
         supported = fit.marks(data.states[rows], data.groups[rows], logged.recommend())["supported"]
         warn_of_lacking_support(~supported.to_numpy(), data.groups[rows], data)
-    warn_of_unclear_gain(fit.q.learned_support.least_ratios, data)
+    warn_of_unclear_gain(fit)
 
 
 def _named_levels(grouping: Grouping) -> Iterator[tuple[int, int]]:
@@ -199,13 +199,12 @@ def warn_of_lacking_support(lacks: Flags, groups: Codes, data: Transitions) -> N
         )
 
 
-def warn_of_unclear_gain(least_ratios: Array, data: Transitions) -> None:
-    if cautious := [label for label, ratio in zip(data.group_labels, least_ratios, strict=True) if ratio]:
-        whose = "" if least_ratios.all() else f" in group {listed(cautious)}"
+def warn_of_unclear_gain(fit: Fitted) -> None:
+    if fit.deferral:
         warn(
-            f"The log shows no clear gain over usual care{whose}, so the policy keeps to actions that are "
-            f"taken at least {least_ratios.max():g} times as often as the commonest. To lift that, collect "
-            "more episodes or give support a number, such as 0.01.",
+            f"{fit.deferral} The policy's labels are marked as deferred: they keep to common actions, as far "
+            "as the model rates that no worse than usual care. To lift that, collect more episodes or give "
+            "support a number, such as 0.01.",
             SupportWarning,
         )
 

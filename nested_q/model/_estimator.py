@@ -30,7 +30,6 @@ from ..posterior import Posterior, _arviz
 from ..transitions import Transitions
 from ..transitions._episodes import weights_of
 from ..transitions._fingerprints import fingerprints
-from ..transitions._stages import staged
 from . import _storage
 from ._checkpoint import Checkpoint
 from ._coefficients import coefficient_table
@@ -40,7 +39,7 @@ from ._fitted import Fitted
 from ._fitting import Fitting, HistoryRecord, set_up
 from ._induction import Induction
 from ._prior import describe, draw_prior
-from ._settings import check_settings, checked_data
+from ._settings import as_fitted, check_settings, with_discount
 
 
 @dataclass(frozen=True)
@@ -62,9 +61,11 @@ class NFQI(BaseEstimator):
         approximator: The function class, a `FactoredModel`, or any scikit-learn regressor, which is then
             nested by backfitting: far slower, with bootstrap draws, and not to be saved. It is cloned, never
             changed.
-        gamma: The discount, from 0 to 1. 1 needs episodes that end.
+        gamma: The discount, from 0 to 1; 1 needs episodes that end. None takes 1 where the study has an end
+            (stages, a planned last visit, or an outcome that comes last), and otherwise 0.9.
         horizon: The number of stages, each of which gets a Q of its own, by backward induction. A row's stage
-            is its place in its episode, from 1. None fits one Q for all steps.
+            is its visit, from 1. None fits one Q, which takes the visit as an input only if that predicts the
+            action, the reward or the ending.
         share_stages: First fit one Q to all stages, and shrink each stage towards it by a learned amount.
         scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
@@ -80,7 +81,7 @@ class NFQI(BaseEstimator):
         support: True keeps the recommendation and the backup to actions that the log supports in that state
             and group: those that usual care takes there with probability 0.01, or another that is given
             here, and in at least five similar rows. Where there is none, it defers to usual care's likeliest.
-            With True, a `FactoredModel` that finds no clear gain keeps to the commonest actions.
+            With True, a `FactoredModel` that finds no clear gain recommends no change from usual care.
             None warns of recommendations that lack support, and False does not.
         rule_depth: Make the policy a tree of at most this depth for each group and stage, the one that loses
             the least of the fitted Q. Printing the model then gives it in words, and `leaves` as a table.
@@ -93,6 +94,8 @@ class NFQI(BaseEstimator):
 
     Attributes:
         actions_, groups_: The user's labels; any background group comes first.
+        gamma_: The discount that was used.
+        uses_time_: Whether Q depends on the visit, so that `predict` needs the time column or `stage`.
         approximator_: The fitted clone. In a scheme of several phases, that of the first.
         history_: One line per iteration; `chosen` marks the one that each phase kept.
         converged_: Whether those met `tol`.
@@ -106,7 +109,7 @@ class NFQI(BaseEstimator):
         self,
         approximator: Approximator | BaseEstimator,
         *,
-        gamma: float = 0.9,
+        gamma: float | None = None,
         horizon: int | None = None,
         share_stages: bool = False,
         scheme: str = "joint",
@@ -162,16 +165,22 @@ class NFQI(BaseEstimator):
                 after an interruption, to the same result. It is removed when the fit is done.
         """
         # Check.
-        settings = self._checked_settings()
-        given, data = data, checked_data(data, settings)
+        settings = self._checked_settings(given := data)
+        data, clock = as_fitted(given, settings)
         saved = None if checkpoint is None else Checkpoint(checkpoint, settings, data)
         with fitting_context():
             # Encode the data, once for all phases.
             begin = Induction if settings["horizon"] else Fitting
-            fitting = (saved and saved.read()) or begin(settings, *set_up(data, settings))
+            fitting = (saved and saved.read()) or begin(settings, *set_up(data, clock, settings))
             trained_on = fingerprints(data.states, data)
             so_far = Fitted(
-                settings, data.schema, fitting.q, pd.DataFrame(), fitting.dynamics_error, trained_on
+                settings,
+                data.schema,
+                fitting.q,
+                pd.DataFrame(),
+                fitting.dynamics_error,
+                trained_on,
+                clock=clock,
             )
             # Build each phase's problem, and iterate on it.
             with self._reporter(so_far, callbacks, progress, len(fitting.history)) as report:
@@ -189,10 +198,10 @@ class NFQI(BaseEstimator):
             warnings.warn(caution, FitWarning, stacklevel=2)
         return self
 
-    def _checked_settings(self) -> dict[str, Any]:
+    def _checked_settings(self, data: Transitions) -> dict[str, Any]:
         """A copy, which a later `set_params` cannot change."""
         check_settings(self.get_params(deep=False))
-        return clone(self).get_params(deep=False)
+        return with_discount(clone(self).get_params(deep=False), data)
 
     def prior_predictive(
         self, data: Transitions, states: Any = None, group: Any = None, *, stage: Any = None
@@ -203,8 +212,9 @@ class NFQI(BaseEstimator):
             data: Gives the columns, actions and groups, and the rewards' mean and spread as units.
             states: With `group` and `stage`, as for `posterior`. None takes the first state of each episode.
         """
-        settings = self._checked_settings()
-        prior = draw_prior(data := checked_data(data, settings), settings)
+        settings = self._checked_settings(data)
+        data, clock = as_fitted(data, settings)
+        prior = draw_prior(data, clock, settings)
         if states is None:
             first = data.schema.decode(data.states[data.starts], data.index[data.starts])
             logged = data.schema.grouping.decode(data.groups[data.starts], first.index)
@@ -216,7 +226,7 @@ class NFQI(BaseEstimator):
         """The settings, the terms and the priors; or, once a rule is fitted, that."""
         fit = getattr(self, "_fit", None)
         if fit and fit.leaves:
-            return leaves.words(fit.leaves, fit.schema)
+            return "\n\n".join(filter(None, [fit.deferral, leaves.words(fit.leaves, fit.schema)]))
         return "\n\n".join([repr(self), *describe(fit.settings if fit else self.get_params(deep=False), fit)])
 
     @contextmanager
@@ -251,6 +261,14 @@ class NFQI(BaseEstimator):
         return next(iter(fitted(self).q.parts.values())).phases[0][1]
 
     @property
+    def gamma_(self) -> float:
+        return fitted(self).settings["gamma"]
+
+    @property
+    def uses_time_(self) -> bool:
+        return self._schema.has_stages
+
+    @property
     def actions_(self) -> tuple[Any, ...]:
         return self._schema.actions
 
@@ -281,7 +299,8 @@ class NFQI(BaseEstimator):
             group: One label or one per row. None reads the frame's group columns. With several columns
                 a label is a tuple or a mapping, in which None is a typical level of an exchangeable one.
             new_groups: Draw the terms of a level that was never logged from the fitted prior.
-            stage: With a horizon, one or one per row, from 1. None reads the frame's time column.
+            stage: The visit, from 1, as one or one per row. None reads the frame's time column. A model whose
+                Q is the same at every visit needs neither.
         """
         fit, parsed = fitted(self).locate(states, group, new_groups, stage)
         return fit.posterior(*parsed)
@@ -318,7 +337,8 @@ class NFQI(BaseEstimator):
             seed: For "thompson"; None takes the model's. Vary it between calls to explore.
             new_groups, stage: As for `posterior`.
             marks: Give a frame in place of an array: the `action`, its `propensity` under usual care,
-                whether the log `supported` it, and whether `support=` `deferred` to usual care.
+                whether the log `supported` it, and whether `support=` `deferred` to usual care:
+                the label is then no recommendation to change anything.
         """
         fit, parsed = fitted(self).locate(states, group, new_groups, stage)
         rng = np.random.default_rng(self.seed if seed is None else seed)
@@ -342,7 +362,7 @@ class NFQI(BaseEstimator):
         The interval is for those states: it leaves out the sampling of the states themselves.
         """
         fit, logged = fitted(self).locate_logged(data)
-        seen = staged(data, fit.settings["horizon"])
+        seen = fit.view(data)
         return fit.summary(logged, seen.starts * weights_of(seen), level)
 
     def coefficients(self, level: float = 0.9) -> pd.DataFrame:
@@ -396,7 +416,7 @@ def as_rule(model: NFQI, data: Transitions, depth: int) -> NFQI:
     """What a fit to the same data with this `rule_depth` gives, without that fit."""
     rule = copy(model).set_params(rule_depth=depth)
     with fitting_context():
-        rule._fit = distilled(fitted(model), staged(data, model.horizon), depth)
+        rule._fit = distilled(fitted(model), fitted(model).view(data), depth)
     return rule
 
 

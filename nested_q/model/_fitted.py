@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,15 +22,16 @@ from .._tables.frames import positions
 from .._tables.groups import Grouping
 from .._tables.labels import codes, is_one_label, label_array
 from .._tables.schema import Schema
-from .._utils.arrays import Array, Codes
+from .._utils.arrays import Array, Codes, Flags
 from .._utils.estimands import estimand
 from ..approximators._backfitting import as_approximator
 from ..errors import DataError
 from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
+from ..transitions._clock import Clock
 from ..transitions._fingerprints import Fingerprints
-from ..transitions._stages import at_stages, staged, without_stages
+from ..transitions._stages import at_stages, staged, with_stages, without_stages
 from ._settings import maximum
 
 
@@ -52,6 +54,8 @@ class Fitted:
     trained_on: Fingerprints
     leaves: tuple[Leaf, ...] = ()
     """With `rule_depth`, they decide which action is allowed."""
+    clock: Clock | None = None
+    """What `q` leaves out, where time matters and there is no horizon."""
 
     @property
     def maximum(self) -> Maximum:
@@ -62,6 +66,31 @@ class Fitted:
         settings, recursion = self.settings, f"a {self.maximum.description} Bellman recursion per draw"
         draws = as_approximator(settings["approximator"]).method
         return f"{draws}, {recursion}, perturbed by {settings['perturbation']}"
+
+    @property
+    def use_of_time(self) -> str:
+        if not (self.clock and self.schema.has_stages):
+            return ""
+        return (
+            f"Q depends on the visit, which predicts {' and '.join(self.schema.protocol.time_predicts or ())}"
+        )
+
+    @property
+    def deferring(self) -> Flags:
+        """For each group, whether the fit looked for a clear gain over usual care, and found none."""
+        ratios = np.zeros(1) if self.q.support is None else self.q.support.least_ratios
+        return np.r_[ratios, ratios.max()].take(np.arange(len(self.schema.groups)), mode="clip") > 0
+
+    @property
+    def deferral(self) -> str:
+        if not self.deferring.any():
+            return ""
+        whose = (
+            ""
+            if self.deferring.all()
+            else f" in group {listed(compress(self.schema.groups, self.deferring))}"
+        )
+        return f"The log shows no clear gain over usual care{whose}, so no change is recommended."
 
     def _serving(self, grouping: Grouping) -> Fitted:
         if grouping is self.schema.grouping:
@@ -74,25 +103,30 @@ class Fitted:
     ) -> tuple[Fitted, States]:
         """The states, with the fit to ask about them: this one, with codes for any unlogged groups."""
         grouping = self.schema.grouping
-        if self.q.constants is not None:
+        if self.schema.has_stages:
             states = at_stages(
                 without_stages(self.schema).as_frame(states), self.schema, self.q.constants, stage
-            )
-        elif stage is not None:
-            raise ValueError(
-                "This model has no stages. Fit it with NFQI(horizon=...), or leave out the stage."
             )
         if self.schema.is_parsed(states) and group is not None and is_one_label(group, grouping.labels):
             grouping, code = grouping.including([grouping.one(group, new_groups)])
             return self._serving(grouping), States(states, code.repeat(len(states)), positions(len(states)))
         frame = self.schema.as_frame(states)
         grouping, groups = grouping.read(group, frame, new_groups)
-        return self._serving(grouping), States(self.schema.parse(frame, groups), groups, frame.index)
+        values = self.schema.parse(frame, groups)
+        if self.clock and self.schema.has_stages:
+            values = self.clock.held(values)
+        return self._serving(grouping), States(values, groups, frame.index)
+
+    def view(self, data: Transitions) -> Transitions:
+        """With the stage or the visit, where the model takes that. Rows beyond a horizon are left out."""
+        if self.clock and self.schema.has_stages:
+            return self.clock.held_data(with_stages(data))
+        return staged(data, self.settings["horizon"])
 
     def locate_logged(self, data: Transitions) -> tuple[Fitted, States]:
         """Data from another table may have other codes. Rows beyond a horizon are left out."""
         require_transitions(data)
-        data = staged(data, self.settings["horizon"])
+        data = self.view(data)
         if data.schema == self.schema:
             return self, States(data.states, data.groups, data.index)
         groups = data.schema.grouping.decode(data.groups, data.index)
@@ -114,6 +148,8 @@ class Fitted:
 
     def draws(self, states: Array, groups: Codes) -> torch.Tensor:
         q, q_range = self.q(states, groups), self.settings["q_range"]
+        if self.clock:
+            q += self.q.tensor(self.clock(states))[:, None]
         return q if q_range is None else q.clamp_(*q_range)
 
     def mean(self, states: Array, groups: Codes) -> Array:
@@ -141,7 +177,7 @@ class Fitted:
         care, chosen = self.q.usual_care(states, groups), codes(pd.Series(recommended), self.schema.actions)
         taken = np.arange(len(chosen)), chosen.astype(np.int64)
         supported = care.supported[taken]
-        deferred = ~supported & (self.q.least_propensity is not None)
+        deferred = self.deferring[groups] | (~supported & (self.q.least_propensity is not None))
         return pd.DataFrame(
             {"propensity": care.propensities[taken], "supported": supported, "deferred": deferred}
         )

@@ -26,6 +26,7 @@ from .._fqi.support import Support, is_automatic, least_propensity
 from ..approximators._backfitting import as_approximator
 from ..approximators.base import Approximator
 from ..transitions import Transitions
+from ..transitions._clock import Clock
 from ._settings import maximum
 
 HistoryRecord = dict[str, Any]
@@ -37,7 +38,9 @@ class Iterate(NamedTuple):
     cautions: list[str]
 
 
-def set_up(data: Transitions, settings: Mapping[str, Any]) -> tuple[Setup, list[np.random.Generator]]:
+def set_up(
+    data: Transitions, clock: Clock | None, settings: Mapping[str, Any]
+) -> tuple[Setup, list[np.random.Generator]]:
     """With a generator for each phase, and a last one for the dynamics."""
     approximator = as_approximator(settings["approximator"])
     grouping = as_fitted(data.schema.grouping, settings["scheme"], approximator.ignores_background)
@@ -47,7 +50,7 @@ def set_up(data: Transitions, settings: Mapping[str, Any]) -> tuple[Setup, list[
     if settings["dynamics"] is not None:
         draws = min(draws, rounds.MOST_DEFAULT_DRAWS)
     setup = encode(
-        data,
+        clock.shaped(data, gamma) if clock else data,
         approximator,
         noise_rng,
         gamma=gamma,

@@ -18,6 +18,7 @@ from .._fqi.setup import Setup
 from .._fqi.stages import stage_setup
 from ..approximators._backfitting import as_approximator
 from ..transitions import Transitions
+from ..transitions._clock import Clock
 from ..transitions._fingerprints import fingerprints
 from ._fitted import Fitted
 from ._fitting import set_up
@@ -34,6 +35,7 @@ def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
             {
                 "state": ", ".join(str(column.name) for column in fit.schema.columns),
                 "actions": str(len(fit.schema.actions)),
+                "gamma": f"{fit.settings['gamma']:g}",
             }
             | {
                 "groups" if column.name is None else str(column.name): f"{len(column.levels)} levels, "
@@ -41,6 +43,7 @@ def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
                 for column in fit.q.grouping.columns
                 if len(column.levels) > 1
             }
+            | ({"time": fit.use_of_time} if fit.use_of_time else {})
             | fit.schema.protocol.describe()
         )
     width = max((len(name) for lines in sections.values() for name in lines), default=0) + 2
@@ -59,14 +62,16 @@ def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
 
 
 @fitting_context()
-def draw_prior(data: Transitions, settings: dict[str, Any]) -> Fitted:
+def draw_prior(data: Transitions, clock: Clock | None, settings: dict[str, Any]) -> Fitted:
     """The prior of the first regression, whose targets count a constant value for each next state."""
-    setup, rngs = set_up(data, settings | {"dynamics": None})
+    setup, rngs = set_up(data, clock, settings | {"dynamics": None})
     q = setup.zero if setup.zero.stages else _prior(setup, rngs, settings)
     for stage in range(len(q.stages), 0, -1):
         own = stage_setup(setup, q, stage, lambda draws, _: draws.mean((0, 2)).expand(len(draws), -1))
         q.stages[stage - 1] = _prior(own, rngs, settings)
-    return Fitted(settings, data.schema, q, pd.DataFrame(), None, fingerprints(data.states, data))
+    return Fitted(
+        settings, data.schema, q, pd.DataFrame(), None, fingerprints(data.states, data), clock=clock
+    )
 
 
 def _prior(setup: Setup, rngs: list[np.random.Generator], settings: Mapping[str, Any]) -> QFunction:

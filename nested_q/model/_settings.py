@@ -18,6 +18,8 @@ from ..approximators._checks import check_draws, check_gamma, require_choice, re
 from ..errors import DataError
 from ..transitions import Transitions
 from ..transitions._checks import check_data, check_stages, require_transitions
+from ..transitions._clock import Clock, timed
+from ..transitions._discount import default_gamma
 from ..transitions._stages import staged
 
 
@@ -35,8 +37,24 @@ def _require_regression(settings: Mapping[str, Any], what: str) -> None:
         )
 
 
+def with_discount(settings: Mapping[str, Any], data: Transitions) -> dict[str, Any]:
+    require_transitions(data)
+    given = settings["gamma"]
+    return {**settings, "gamma": default_gamma(data, settings["horizon"]) if given is None else given}
+
+
+def as_fitted(data: Transitions, settings: Mapping[str, Any]) -> tuple[Transitions, Clock | None]:
+    """Checked, and with the stage or the visit where the fit has a use for that."""
+    data = checked_data(data, settings)
+    if settings["horizon"]:
+        return data, None
+    clock = Clock.learn(data := timed(data, settings["gamma"]), settings["gamma"])
+    if clock and settings["q_range"] is not None:  # The bounds are on all of Q, so the regression fits all.
+        clock = clock._replace(levels=0 * clock.levels)
+    return clock.held_data(data) if clock else data, clock
+
+
 def checked_data(data: Transitions, settings: Mapping[str, Any]) -> Transitions:
-    """As the fit sees them."""
     require_transitions(data)
     horizon, each_group = settings["horizon"], settings["scheme"] not in BORROWING
     for name, values in (("survey or censoring weights", data.weights), ("time_unit", data.elapsed)):
@@ -72,7 +90,8 @@ def check_settings(settings: Mapping[str, Any]) -> None:
         raise ValueError("share_stages needs stages. Give their number as horizon.")
     if not isinstance(settings["support"], bool | np.bool_ | None):
         require_number("support", settings["support"], "True, False or a probability", 0, 1, closed="left")
-    check_gamma(settings["gamma"])
+    if settings["gamma"] is not None:
+        check_gamma(settings["gamma"])
     require_number("tol", settings["tol"], "a positive number", 0, closed="right")
     deviations = "a number of standard deviations from 0"
     require_number("pessimism", settings["pessimism"], deviations, 0, closed="left")

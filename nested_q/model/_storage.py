@@ -30,6 +30,7 @@ from .._tables.state import StateColumn
 from .._tables.units import Units
 from .._utils.files import replacing
 from ..errors import ModelFileError
+from ..transitions._clock import Clock
 from ._fitted import Fitted
 from ._settings_json import decode, encode
 
@@ -84,6 +85,8 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
     settings, schema, q, dynamics_error = fit.settings, fit.schema, fit.q, fit.dynamics_error
     arrays = _arrays(q) | {"slope": q.units.slope, "shift": q.units.shift, "probe": _probe(q)}
     arrays["trained_on"] = fit.trained_on
+    if fit.clock:
+        arrays |= {f"clock/{name}": np.asarray(part) for name, part in fit.clock._asdict().items()}
     if q.support is not None:
         arrays |= {f"support/{name}": array for name, array in q.support.arrays().items()}
     manifest = {
@@ -208,4 +211,7 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     leaves = tuple(map(Leaf.from_plain, decode(manifest.get("leaves", []), ())))
     if bool(leaves) != bool(settings["rule_depth"]):
         raise ModelFileError("Its rule is damaged.")
-    return Fitted(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on, leaves)
+    clock = None
+    if parts := _folder(arrays, "clock/"):
+        clock = Clock(int(parts["column"]), parts["times"], parts["levels"])
+    return Fitted(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on, leaves, clock)

@@ -19,11 +19,13 @@ from tqdm import tqdm
 from .._utils.estimands import estimand
 from .._utils.html import captioned, rounded
 from .._utils.messages import without_numbers
+from .._utils.seeds import drawn
 from ..approximators._checks import check_gamma, check_level, require_number
 from ..errors import FitWarning, NearTieWarning
 from ..model import NFQI
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
+from ..transitions._time_effects import examined
 from ..transitions._transitions import take
 from . import _behavior, _verdict, _warnings
 from ._crossing import Crossing, subject_folds
@@ -88,7 +90,7 @@ def assess(
     horizon: int | None = None,
     folds: int | None = None,
     level: float = 0.9,
-    seed: int = 0,
+    seed: int | None = 0,
     progress: bool | None = None,
 ) -> Assessment:
     """Say for each group whether a policy is better than usual care, by double reinforcement learning.
@@ -98,7 +100,8 @@ def assess(
             fold and valued on it, so the estimate is of the mean gain of those fits' policies.
         against: Another such policy, in place of usual care. The difference is paired by subject.
         behavior: As for `evaluate`.
-        gamma: The discount; None takes the policy's model's, or else 0.9.
+        gamma: The discount; None takes the policy's model's, or else `NFQI`'s default for this table
+            and horizon.
         horizon: The steps that count; None takes the model's stages, or else the longest episode. Episodes
             may be cut off earlier.
         folds: None takes 3 where a model is to be fitted, and otherwise 2.
@@ -107,7 +110,9 @@ def assess(
     require_transitions(data)
     policies = [as_function(one) for one in ((policy,) if against is None else (policy, against))]
     is_learned = is_unfitted(policies[0])
-    gamma = gamma_of(policies[0]) if gamma is None else gamma
+    data, seed = examined(data), drawn(seed)
+    policies = [_with_discount(one, data, gamma) for one in policies]
+    gamma = gamma_of(policies[0], data, horizon) if gamma is None else gamma
     if folds is None:
         folds = 3 if any(map(is_unfitted, policies)) else 2
     trial = Trial(data, policies, behavior, gamma, horizon, folds, level, seed)
@@ -189,6 +194,14 @@ class Trial:
         verdict.attrs = estimand(f"{whose}, less that of {baseline},", self._gamma, self.steps)
         by_label = {self._data.group_labels[code]: gain for code, gain in gains.items()}
         return Assessment(verdict, self._markov, models, self._level, by_label)
+
+
+def _with_discount(policy: Any, data: Transitions, gamma: float | None) -> Any:
+    """A model that has none learns with the verdict's, or with the whole table's default, in every fold."""
+    if not is_unfitted(policy) or policy.model.gamma is not None:
+        return policy
+    gamma = gamma_of(policy, data, None) if gamma in (None, 1) else gamma
+    return replace(policy, model=clone(policy.model).set_params(gamma=gamma))
 
 
 def _learned(policy: Any, train: Transitions, cautions: dict[str, warnings.WarningMessage]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._utils.arrays import Array, Codes, Flags
 from ..transitions import Transitions
+from ..transitions._clock import timed
 from ..transitions._episodes import discounts_of, products_before, sampled_rows, steps_of, weights_of
 from ..transitions._stages import with_stages
 from ..transitions._transitions import splitter, take
@@ -52,6 +53,7 @@ class Crossing:
     ) -> None:
         """`tests` has (fold, row) flags, and `actions` all that the log or any policy knows."""
         self._horizon = horizon if gamma else 1
+        data = timed(data, gamma)
         if self._horizon > MOST_STAGES:
             data = _without_planned_end(data, horizon)
         self._whole, self._gamma, self._seed = take(data, slice(1)), gamma, seed

@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 
 from .._fqi.resources import resolve_device
 from .._utils.estimands import estimand
+from .._utils.seeds import drawn
 from ..approximators._checks import check_gamma, check_level, require_choice, require_share
 from ..approximators.base import Approximator
 from ..transitions import Transitions
@@ -39,7 +40,7 @@ def evaluate(
     horizon: int | None = None,
     estimators: Sequence[str] | str | None = None,
     level: float = 0.9,
-    seed: int = 0,
+    seed: int | None = 0,
     *,
     approximator: Approximator | BaseEstimator | None = None,
     draws: int | None = None,
@@ -55,7 +56,8 @@ def evaluate(
             probabilities. It gets unscaled states in the state's column order, and your group labels.
         behavior: The logging policy, in any of those forms; or the logged propensities, for the logged
             action or for each; or None, to estimate it. Arrays follow the order of the table's rows.
-        gamma: The discount; None takes the policy's model's, or else 0.9.
+        gamma: The discount; None takes the policy's model's, or else `NFQI`'s default for this table
+            and horizon.
         horizon: The steps that count. None takes the shortest truncated episode, or else the longest episode,
             within the model's stages if it has any.
         estimators: Of is, pdis, wis, pdwis, fqe, dr, wdr, mrdr, magic, scope and drl; None takes all that
@@ -73,7 +75,8 @@ def evaluate(
     function = as_function(policy)
     if is_unfitted(function):
         raise NotFittedError("This model is not fitted yet. Fit it, or let nq.ope.assess fit it on folds.")
-    gamma = gamma_of(function) if gamma is None else gamma
+    gamma = gamma_of(function, data, horizon) if gamma is None else gamma
+    seed = drawn(seed)
     _check_settings(gamma, level, potential, potential_share)
     fqe_settings, fqe_device = _fqe.Settings.checked(approximator, draws), resolve_device(device)
     data, most = for_stages(data, [function, behavior], horizon)

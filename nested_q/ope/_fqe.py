@@ -28,11 +28,14 @@ from ..approximators._resampling import bootstrap_weights
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 from ..transitions._checks import check_data
+from ..transitions._stages import without_stages
 from ..transitions._transitions import take
 from ._log import Log
 
 _TOLERANCE = 0.01
 """`NFQI`'s default."""
+_MOST_STAGES = 12
+"""Beyond them, a fit for each stage is slow, and the last have few rows. Set by hand."""
 _UNCONVERGED = (
     "FQE has not converged, so its value is unreliable, and any built on it is noisier. "
     "Try another approximator."
@@ -40,15 +43,16 @@ _UNCONVERGED = (
 
 
 def _timed(log: Log) -> Transitions:
-    """Over a finite horizon Q depends on the time left, so that joins the state, unless the stage has."""
+    """Over a finite horizon Q depends on the time left, which joins the state unless each stage has a Q."""
     data = log.data
-    if data.schema.has_stages:
+    if data.schema.has_stages and log.horizon <= _MOST_STAGES:
         return data
+    schema = without_stages(data.schema)
     return replace(
         data,
-        schema=replace(data.schema, columns=(*data.schema.columns, StateColumn(TIME_LEFT))),
-        states=np.c_[data.states, log.time_left()],
-        next_states=np.c_[data.next_states, log.time_left(ahead=1)],
+        schema=replace(schema, columns=(*schema.columns, StateColumn(TIME_LEFT))),
+        states=np.c_[data.states[:, : len(schema.columns)], log.time_left()],
+        next_states=np.c_[data.next_states[:, : len(schema.columns)], log.time_left(ahead=1)],
     )
 
 

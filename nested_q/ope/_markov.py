@@ -19,6 +19,7 @@ from .._utils.arrays import Array, Codes, Flags
 from .._utils.clustering import k_means, nearest
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
+from ..transitions._clock import timed
 from ..transitions._episodes import steps_of
 from ..transitions._transitions import take
 
@@ -155,6 +156,7 @@ def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
         covariance measure, Annals of Statistics 48(3).
     """
     require_transitions(data)
+    data = timed(data)  # Or else any history that grows with time would stand in for the visit.
     rng, of_outcomes, of_actions = np.random.default_rng(seed), [], []
     if len(data) > _MOST_ROWS:
         data = take(data, rng.random(data.subjects.max() + 1)[data.subjects] < _MOST_ROWS / len(data))

@@ -18,14 +18,14 @@ from ..approximators._checks import require_number
 from ..errors import DataError
 from ..model import NFQI
 from ..model._estimator import fitted
+from ..model._settings import with_discount
 from ..transitions import Transitions
+from ..transitions._discount import default_gamma
 from ..transitions._episodes import steps_of
 from ..transitions._stages import with_stages, without_stages
 from ..transitions._transitions import take
 from ._log import Log
 
-_GAMMA = 0.9
-"""`NFQI`'s default."""
 _ROUNDING = 0.005
 """How far from 1 a row's probabilities may add up, for each action: tables often hold two decimals."""
 
@@ -57,6 +57,10 @@ class Policy:
         ):
             raise ValueError("usual must be one label, since a policy is also asked about other states.")
 
+    @property
+    def uses_time_(self) -> bool:
+        return getattr(self.model, "uses_time_", False)
+
     def __call__(self, states: Any, groups: Any = None, *, stage: Any = None) -> Array:
         (fit, parsed), parts = fitted(self.model).locate(states, groups, self.new_groups, stage), []
         for _, q in fit.posterior_chunks(parsed):
@@ -83,10 +87,11 @@ def is_unfitted(function: Callable[..., Any]) -> bool:
     return isinstance(function, Policy) and not function.model.__sklearn_is_fitted__()
 
 
-def gamma_of(function: Callable[..., Any]) -> float:
-    if not isinstance(function, Policy):
-        return _GAMMA
-    return _settings(function)["gamma"]
+def gamma_of(function: Callable[..., Any], data: Transitions, horizon: int | None) -> float:
+    """Where none is given: a model's own, or else the default for the steps that are counted."""
+    if isinstance(function, Policy):
+        return with_discount(_settings(function), data)["gamma"]
+    return default_gamma(data, horizon)
 
 
 def _settings(policy: Policy) -> dict[str, Any]:
@@ -96,11 +101,12 @@ def _settings(policy: Policy) -> dict[str, Any]:
 def for_stages(
     data: Transitions, policies: Sequence[Any], horizon: int | None
 ) -> tuple[Transitions, int | None]:
-    """Where a model has stages: the data with theirs, and a horizon that ends with its last at the latest."""
+    """The data with their stages, if a model takes those; and a horizon that ends with its last, if any."""
     functions = [as_function(one) for one in policies if isinstance(one, NFQI | Policy)]
     stages = [_settings(one)["horizon"] for one in functions if isinstance(one, Policy)]
     if not (last := min(filter(None, stages), default=None)):
-        return data, horizon
+        is_timed = any(getattr(one, "uses_time_", False) for one in functions)
+        return with_stages(data) if is_timed else data, horizon
     if horizon is not None and horizon > last:
         raise ValueError(f"horizon={horizon} is beyond the model's {last} stages. Lower it.")
     return with_stages(data), horizon or min(last, int(steps_of(data).max()) + 1)

@@ -55,9 +55,10 @@ def sweep(
     """Other columns take the value in `at`, or else the group's median or commonest category."""
     fit, (states, groups, _) = fitted(model).locate_logged(data)
     schema, at = without_stages(fit.schema), dict(at or {})
-    if fit.q.stages:
-        if stage not in range(1, len(fit.q.stages) + 1):
-            raise DataError(f"A plot shows one stage. Give stage= from 1 to {len(fit.q.stages)}.")
+    if fit.schema.has_stages:
+        last = len(fit.q.stages) or int(states[:, -1].max())
+        if (stage := stage if fit.q.stages or stage is not None else 1) not in range(1, last + 1):
+            raise DataError(f"A plot shows one stage. Give stage= from 1 to {last}.")
         states, groups = states[states[:, -1] == stage, :-1], groups[states[:, -1] == stage]
     swept = [position_of(name, schema.names, "state column") for name in names]
     given = [position_of(name, schema.names, "state column") for name in at]
@@ -89,11 +90,11 @@ def sweep(
         for one, mesh in zip(sweeps, meshes, strict=True)
     }
     q = model.posterior(pd.DataFrame(varied | fixed), label, stage=stage)
-    if stage is None:
+    if stage is None or not fit.schema.has_stages:
         return Grid(sweeps, q, label, fixed, own[:, swept], np.arange(len(schema.actions)))
     varying = np.array(schema.names, object)[np.ptp(states, axis=0) > 0]
     fixed = {name: value for name, value in fixed.items() if name in varying}
-    offered = np.flatnonzero(fit.q.stages[stage - 1].supported.any(0))
+    offered = np.flatnonzero((fit.q.stages[stage - 1] if fit.q.stages else fit.q).supported.any(0))
     return Grid(sweeps, q, f"{label}, stage {stage}", fixed, own[:, swept], offered)
 
 
