@@ -10,10 +10,10 @@ import numpy as np
 
 from .._utils.arrays import Array, Codes, Flags
 from ..transitions import Transitions
-from ..transitions._clock import timed
 from ..transitions._episodes import discounts_of, products_before, sampled_rows, steps_of, weights_of
 from ..transitions._stages import with_stages
 from ..transitions._transitions import splitter, take
+from ._centring import centred
 from ._drl import MarginalFold, Probabilities, Terms
 from ._fqe import of_groups
 from ._gains import Gain, Side, instability
@@ -52,14 +52,14 @@ class Crossing:
         self, data: Transitions, tests: Array, actions: tuple[Any, ...], gamma: float, horizon: int, seed: int
     ) -> None:
         """`tests` has (fold, row) flags, and `actions` all that the log or any policy knows."""
-        self._horizon = horizon if gamma else 1
-        data = timed(data, gamma)
+        data, self._horizon, levels, rewards = centred(data, gamma, horizon if gamma else 1)
         if self._horizon > MOST_STAGES:
-            data = _without_planned_end(data, horizon)
+            data = _without_planned_end(data, self._horizon)
         self._whole, self._gamma, self._seed = take(data, slice(1)), gamma, seed
         held_out = np.isin(data.groups, data.groups[tests.any(0)])
         self._kept = held_out & (steps_of(data) < self._horizon)
         self._tests, kept = tests[:, self._kept].astype(bool), take(data, self._kept)
+        self._levels, self._rewards = levels[self._kept] * kept.starts, rewards[self._kept]
         self.groups = np.unique(kept.groups)
         """Their codes in the whole log. Empty where too little is left to fit on."""
         if self._horizon > MOST_STAGES and not all(
@@ -113,7 +113,7 @@ class Crossing:
             :, :, self._data.groups[sampled_rows(self._data)] == group
         ]
         return Side(
-            by_row("starts") * weights_of(self._data)[rows],
+            (by_row("starts") + self._levels[rows]) * weights_of(self._data)[rows],
             by_row("weights") * weights_of(self._data)[rows],
             by_row("residuals"),
             by_row("propensities"),
@@ -132,7 +132,7 @@ class Crossing:
             rows = (self._data.groups == group) & self._tests.any(0)
             data, sides = take(self._data, rows), (own, usual if against is None else against, usual)
             weights, discounts = weights_of(data), products_before(data, discounts_of(data, self._gamma))
-            returns = None if self._is_open[rows].any() else data.rewards * discounts * weights
+            returns = None if self._is_open[rows].any() else self._rewards[rows] * discounts * weights
             first, second, third = (self._side(terms, group, rows) for terms in sides)
             by_episode = data.subjects[data.starts], weights[data.starts]
             gains[code] = Gain(first, second, third, returns, data.starts.cumsum() - 1, *by_episode)

@@ -6,14 +6,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from .._utils.arrays import Array, Codes
 from ._episodes import discounts_of
+from ._plans import lengths_are_planned
 from ._stages import with_stages
 from ._time_effects import ENDING, commonest, covariates, examined, own_clock
 from ._transitions import Transitions, take
 
-_FEWEST_SUBJECTS = 5
+FEWEST_SUBJECTS = 5
 """At a visit that is told from its neighbours. No saved number may summarize fewer."""
 
 
@@ -72,14 +74,24 @@ class Clock(NamedTuple):
 
     def shaped(self, data: Transitions, gamma: float) -> Transitions:
         """With the rewards whose Q is the rest."""
-        ahead = discounts_of(data, gamma) * np.nan_to_num(self(data.next_states)) * ~data.terminals
-        return replace(data, rewards=data.rewards + (ahead - self(data.states)) * data.usable)
+        levels, goes_on = self(data.states), ~data.terminals
+        ahead = pd.Series(discounts_of(data, gamma) * self(data.next_states)).where(goes_on)
+        # A row with no next state takes what the others of its visit have ahead.
+        ahead = ahead.fillna(ahead.groupby(levels).transform("mean")).fillna(0) * goes_on
+        choices = [ahead]
+        if np.ptp(data.rewards) and lengths_are_planned(data):
+            # Who stays longer is then luck, which no action should get credit for. It is averaged out, unless
+            # it offsets an outcome that comes last.
+            choices.append(ahead.groupby(levels).transform("mean"))
+        return replace(
+            data, rewards=min((data.rewards + one.to_numpy() - levels for one in choices), key=np.var)
+        )
 
 
 def _distinguished(data: Transitions, gamma: float) -> Codes:
     """The visits that enough subjects have. Undiscounted, the last must be one from which episodes end."""
     sizes = np.bincount(np.unique(np.c_[data.visits, data.subjects], axis=0)[:, 0])
-    visits = np.flatnonzero(sizes >= min(_FEWEST_SUBJECTS, sizes.max()))
+    visits = np.flatnonzero(sizes >= min(FEWEST_SUBJECTS, sizes.max()))
     return visits[visits <= max(visits[0], data.visits[data.terminals].max())] if gamma == 1 else visits
 
 

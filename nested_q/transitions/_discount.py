@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.stats import binom
 
 from ..errors import DataError
 from ._checks import check_data
+from ._plans import has_last_visit
 from ._transitions import Transitions
 
 _OPEN_ENDED = 0.9
 """It looks about ten steps ahead."""
-_BY_CHANCE = 1e-3
-_MOSTLY = 0.5
 _STANDS_OUT = 2.0
 """How much further than the other rewards the last ones lie from the others' mean. Set by hand."""
 
@@ -25,17 +23,8 @@ def default_gamma(data: Transitions, horizon: int | None = None) -> float:
         check_data(data, gamma=1)
     except DataError:
         return _OPEN_ENDED
-    has_end = data.terminals[data.usable].all() or _has_last_visit(data) or _has_final_outcome(data)
+    has_end = data.terminals[data.usable].all() or has_last_visit(data) or _has_final_outcome(data)
     return 1.0 if has_end else _OPEN_ENDED
-
-
-def _has_last_visit(data: Transitions) -> bool:
-    """Whether some visit ends most of the episodes that would have gone on from any other."""
-    rows = np.bincount(data.visits)
-    ends = np.bincount(data.visits, data.terminals)
-    elsewhere = (ends.sum() - ends) / (rows.sum() - rows).clip(1)
-    is_sudden = binom.sf(ends - 1, rows, elsewhere) * len(rows) < _BY_CHANCE
-    return bool((is_sudden & (rows - ends < _MOSTLY * (1 - elsewhere) * rows))[1:].any())
 
 
 def _has_final_outcome(data: Transitions) -> bool:
@@ -46,4 +35,4 @@ def _has_final_outcome(data: Transitions) -> bool:
     if not others.any():
         return True
     stands_out = np.mean((last - others.mean()) ** 2) > _STANDS_OUT**2 * others.var()
-    return bool(stands_out and len(last) > _MOSTLY * data.starts.sum())
+    return bool(stands_out and len(last) > data.starts.sum() / 2)
