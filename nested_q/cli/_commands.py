@@ -254,14 +254,14 @@ def predict(
         if fit.q.support is not None:
             care = serving.q.usual_care(states.values[rows], states.groups[rows])
             table = table.assign(propensity=care.propensities.ravel(), supported=care.supported.ravel())
-            table["deferred"] = (
-                table["recommended"] & ~table["supported"] & (fit.q.least_propensity is not None)
-            )
+            marks = serving.marks(states.values[rows], states.groups[rows], chosen)
+            table["deferred"] = table["recommended"] & marks["deferred"].to_numpy().repeat(len(q.actions))
         return table
 
     write_table(out, (lines(*chunk) for chunk in serving.posterior_chunks(states)))
     kind = next(serving.posterior_chunks(states))[1].interval(level).description
-    say(f"Wrote {out}: {len(frame):,} rows × {len(model.actions_)} actions\n{kind}", err=True)
+    size = f"{len(frame):,} rows × {len(model.actions_)} actions, gamma {model.gamma_:g}"
+    say("\n".join(filter(None, [f"Wrote {out}: {size}", kind, fit.deferral])), err=True)
 
 
 @main.command("wide-to-long")

@@ -13,7 +13,6 @@ from ..model import NFQI
 from ..model._estimator import fitted
 from ..model._prior import describe
 from ..transitions import Transitions
-from ..transitions._stages import staged
 from ._outputs import write_figure
 
 if TYPE_CHECKING:
@@ -49,7 +48,7 @@ def _without_support(model: NFQI, data: Transitions) -> pd.Series:
 
 
 def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
-    data = staged(data, model.horizon)
+    data = fitted(model).view(data)
     counts, values = data.summary(), model.summary(data, level)
     used, left_out = counts["rows_used"].sum(), counts["rows_left_out"].sum()
     last = model.history_[model.history_["chosen"]].iloc[-1]
@@ -57,12 +56,12 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
     logged = data.action_counts().pipe(lambda table: table.div(table.sum(axis=1), axis=0))
     recommended = _unnamed(values.iloc[:, 3:].set_axis(logged.columns, axis=1))
     share = "{:.1%}".format
-    design = f", {model.horizon} stages" * bool(model.horizon)
+    design = f", {model.horizon} stages" if model.horizon else ""
     design += "".join(f"; {name}: {text}" for name, text in data.schema.protocol.describe().items())
     sections = [
         f"Rows: {used:,} used, {left_out:,} left out (the last of a truncated episode, with no next state)\n"
         f"{_backgrounds(data.schema.grouping)}\n{_unnamed(counts).to_string()}",
-        f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma:g}{design}\n"
+        f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma_:g}{design}\n"
         f"{outcome} after {len(model.history_)} iterations "
         f"(error {last['error']:.2g}, tolerance {model.tol:g})",
         *describe(fitted(model).settings, None),

@@ -58,3 +58,18 @@ def test_fit_predict_and_evaluate_take_every_option_of_a_design(tmp_path):
         data, nq.NFQI(HierarchicalLinear(), horizon=2, share_stages=True), folds=2
     ).verdict
     assert pd.read_csv(tmp_path / "v.csv")["gain"].item() == pytest.approx(expected["gain"].item(), abs=1e-3)
+
+
+def test_a_study_that_ends_is_not_discounted_and_predict_reads_the_visit(tmp_path, monkeypatch):
+    # The outcome, 4 on average, comes at the last of three visits, and each earlier one earns 1.
+    monkeypatch.chdir(tmp_path)
+    rng, visit = np.random.default_rng(0), np.tile([1, 2, 3], 60)
+    log = pd.DataFrame({"id": np.arange(180) // 3, "week": 4 * visit, "x": rng.normal(size=180)})
+    log = log.assign(a=rng.integers(2, size=180), y=1 + 3 * (visit == 3) + rng.normal(0, 0.01, 180))
+    log.assign(end=visit == 3).to_csv("log.csv", index=False)
+    roles = "--episode id --time week --state x --action a --reward y --terminal end --approximator linear"
+    assert "gamma 1" in run(*f"fit log.csv {roles} --draws 16 --out m.nq".split())
+    pd.DataFrame({"x": 0, "Week": [12, 4, 8]}).to_csv("new.csv", index=False)
+    for stage, expected in (([], [4, 6, 5]), (["--stage", 2], [5, 5, 5])):
+        assert "gamma 1" in run("predict", "m.nq", "new.csv", "--out", "q.csv", *stage)
+        assert pd.read_csv("q.csv")["mean"].to_numpy() == pytest.approx(np.repeat(expected, 2), abs=0.05)
