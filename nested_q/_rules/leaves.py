@@ -9,15 +9,17 @@ import numpy as np
 import pandas as pd
 
 from .._fqi.qfunction import QFunction
+from .._tables.history import SUMMARIES
 from .._tables.labels import as_text
 from .._tables.schema import Schema
-from .._tables.state import StateColumn
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.messages import with_interval
 from ..errors import DataError
-from .search import Cut, Path
+from .cuts import Cut
+from .search import Path
+from .wording import action_text as action_text
+from .wording import condition
 
-_SIGNS = {"==": "=", ">": ">", "<=": "≤", "!=": "≠"}
 _NOTABLE = 0.05
 """The share of a leaf's decisions that, if they are overruled, is worth a sentence. Set by hand."""
 
@@ -30,14 +32,16 @@ class Leaf(NamedTuple):
     """0 without a horizon."""
     path: Path
     action: int
-    share: float = 0.0
-    patients: float = 0.0
-    followed: float = 0.0
-    usual: int = 0
-    usual_share: float = 0.0
-    overruled: float = 0.0
-    contrast: tuple[float, ...] = ()
-    """Its draws."""
+    share: float = 1.0
+    patients: float = 1.0
+    followed: float = np.nan
+    usual: int | None = None
+    usual_share: float = np.nan
+    overruled: float = np.nan
+    contrast: tuple[float, ...] = (np.nan,)
+    """Its draws. The defaults are for a stage of fewer than five subjects."""
+    pooled: bool = False
+    """Whether the figures are from all groups' rows, because its own group has fewer than five subjects."""
 
     @classmethod
     def from_plain(cls, fields: Sequence[Any]) -> Leaf:
@@ -69,39 +73,6 @@ def narrow(leaves: Sequence[Leaf], q: QFunction, states: Array, groups: Codes, a
     return allowed & (chosen[:, None] == np.arange(allowed.shape[1]))
 
 
-def _clause(column: StateColumn, cuts: Sequence[Cut]) -> str:
-    if column.levels is None:
-        values = {kind: sorted(cut.value for cut in cuts if cut.comparison == kind) for kind in _SIGNS}
-        values |= {">": values[">"][-1:], "<=": values["<="][:1]}
-        low, high = max(values[">"], default=-np.inf), min(values["<="], default=np.inf)
-        signs = _SIGNS | ({"<=": "<"} if high in values["!="] else {})
-        values["!="] = [value for value in values["!="] if low < value < high]
-        return " and ".join(
-            f"{column.name} {signs[kind]} {value:z.10g}"
-            for kind in (["=="] if values["=="] else values)
-            for value in values[kind]
-        )
-    codes = np.arange(len(column.levels), dtype=float)
-    is_in = np.all([cut._replace(column=0).holds(codes[:, None]) for cut in cuts], axis=0)
-    names = np.array([str(level) for level in column.levels], object)
-    if is_in.sum() <= np.sum(~is_in) + 1:
-        return f"{column.name} is {' or '.join(names[is_in])}"
-    return f"{column.name} is not {' or '.join(names[~is_in])}"
-
-
-def condition(path: Path, schema: Schema) -> str:
-    by_column = {cut.column: [one for one in path if one.column == cut.column] for cut in path}
-    return " and ".join(_clause(schema.columns[at], cuts) for at, cuts in by_column.items()) or "always"
-
-
-def action_text(label: Any, schema: Schema, space: str = " ") -> str:
-    if not isinstance(label, tuple):
-        return str(label)
-    return ", ".join(
-        f"{column.name}{space}{level}" for column, level in zip(schema.action_columns, label, strict=True)
-    )
-
-
 def table(leaves: Sequence[Leaf], schema: Schema, level: float) -> pd.DataFrame:
     lines = []
     for leaf in leaves:
@@ -109,11 +80,12 @@ def table(leaves: Sequence[Leaf], schema: Schema, level: float) -> pd.DataFrame:
         lines.append(
             leaf._asdict()
             | {"group": schema.groups[leaf.group], "path": condition(leaf.path, schema)}
-            | {"action": schema.actions[leaf.action], "usual": schema.actions[leaf.usual]}
+            | {"action": schema.actions[leaf.action]}
+            | {"usual": None if leaf.usual is None else schema.actions[leaf.usual]}
             | {"contrast": np.mean(leaf.contrast), "lower": lower, "upper": upper}
         )
     found = pd.DataFrame(lines).rename(columns={"path": "condition"})
-    return found if schema.has_stages else found.drop(columns="stage")
+    return found if found["stage"].any() else found.drop(columns="stage")
 
 
 def heading(line: Any) -> str:
@@ -121,21 +93,33 @@ def heading(line: Any) -> str:
     return as_text(line.group) + (f", stage {line.stage}" if hasattr(line, "stage") else "")
 
 
+def _figures(line: Any) -> str:
+    if np.isnan(line.followed):
+        return "fewer than five patients, so no figures are kept"
+    figures = [
+        f"{line.share:.0%} of decisions" + (" in all groups" if line.pooled else ""),
+        f"done in {line.followed:.0%} of them",
+        f"contrast {with_interval(line.contrast, line.lower, line.upper)}",
+    ]
+    if line.overruled > _NOTABLE:
+        figures.append(f"not allowed in {line.overruled:.0%}")
+    return "; ".join(figures)
+
+
 def words(leaves: Sequence[Leaf], schema: Schema) -> str:
     parts: dict[str, list[str]] = {}
     for line in table(leaves, schema, 0.9).itertuples():
         when = "Always" if line.condition == "always" else f"If {line.condition}"
         parts.setdefault(heading(line), []).append(
-            f"  {when}: {action_text(line.action, schema)}\n"
-            f"      {line.share:.0%} of decisions; done in {line.followed:.0%} of them; "
-            f"contrast {with_interval(line.contrast, line.lower, line.upper)}"
-            + f"; not allowed in {line.overruled:.0%}"
-            * (line.overruled > _NOTABLE)
+            f"  {when}: {action_text(line.action, schema)}\n      {_figures(line)}"
         )
-    return "\n".join(
-        [
-            *("\n".join([f"Rule for {name}", *lines]) for name, lines in parts.items()),
-            "Where an action is not allowed, usual care's likeliest allowed one takes its place.",
-            "A contrast is the model's Q of the rule less that of what was done, with a 90% interval.",
-        ]
-    )
+    notes = [
+        "Where an action is not allowed, usual care's likeliest allowed one takes its place.",
+        "A contrast is the model's Q of the rule less that of what was done, with a 90% interval.",
+    ]
+    used = (schema.columns[cut.column].derivation for leaf in leaves for cut in leaf.path)
+    if any(made and made[0] in ("lag", *SUMMARIES) for made in used):
+        notes.append(
+            "Before the first visit, a state column has its first value. A sum, or any other number, is 0."
+        )
+    return "\n".join([*("\n".join([f"Rule for {name}", *lines]) for name, lines in parts.items()), *notes])

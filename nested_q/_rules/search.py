@@ -9,63 +9,45 @@ References:
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from .._fqi.constraints import COMPARISONS
 from .._tables.state import StateColumn
-from .._utils.arrays import Array, Flags
+from .._utils.arrays import Array, Codes, Flags
+from ..approximators._sharing import FEWEST_SUBJECTS
+from .cuts import Cut, Values, cuts_of
 
 _MOST_COLUMNS, _CUTS, _SCREENING_CUTS = 8, 96, 3
 """The cuts of all columns, and of each in the screening. More did no better on "two doses"."""
-_ROOTS, _MOST_GRADES = 4, 5
+_ROOTS = 4
 _FEWEST_ROWS, _LEAST_SHARE = 10, 0.02
 _WORTH_A_SPLIT = 0.01
 """The share of what the best single action loses, that a split must win back. Set by hand."""
-_OPPOSITES = {"<=": ">", "==": "!="}
-
-
-class Cut(NamedTuple):
-    column: int
-    comparison: str
-    value: float
-    """A category's code, or a number in the data's units."""
-
-    def holds(self, states: Array) -> Flags:
-        return COMPARISONS[self.comparison](states[:, self.column], self.value)
-
 
 Path = tuple[Cut, ...]
 Tree = list[tuple[Path, int]]
 """Each leaf's conditions and action."""
 
 
-def _thresholds(values: Array, most: int) -> Array:
-    """Logged values where they are few, or else quantiles with no more digits than matter."""
-    if len(distinct := np.unique(values)) <= most + 1:
-        return distinct[:-1]
-    quantiles = np.quantile(values, np.arange(1, most + 1) / (most + 1), method="inverted_cdf")
-    return np.unique(quantiles.round(1 - math.floor(math.log10(np.ptp(quantiles) / 3 or values.std()))))
+class Log(NamedTuple):
+    """The logged rows that a tree's leaves will describe. Each leaf must hold five of their subjects."""
 
+    states: Array
+    subjects: Codes
+    values: Sequence[Values]
+    """Of each column."""
 
-def _cuts(columns: Mapping[int, StateColumn], states: Array, most: int) -> Iterator[Cut]:
-    for position, column in columns.items():
-        if column.levels is None:
-            yield from (
-                Cut(position, "<=", value) for value in _thresholds(states[:, position], most).tolist()
-            )
-            # A grade is often normal in the middle, which would take two thresholds.
-            if len(grades := np.unique(states[:, position])) <= _MOST_GRADES:
-                yield from (Cut(position, "==", grade) for grade in grades[1:-1].tolist())
-        else:
-            levels, counts = np.unique(states[:, position], return_counts=True)
-            commonest = levels[np.argsort(-counts, kind="stable")][
-                : min(most, len(levels) - (len(levels) < 3))
-            ]
-            yield from (Cut(position, "==", level) for level in commonest.tolist())
+    def within(self, cut: Cut) -> Log:
+        rows = cut.holds(self.states)
+        return self._replace(states=self.states[rows], subjects=self.subjects[rows])
+
+    def allows(self, cut: Cut) -> bool:
+        side = cut.holds(self.states)
+        return all(
+            np.count_nonzero(np.bincount(self.subjects[own])) >= FEWEST_SUBJECTS for own in (side, ~side)
+        )
 
 
 def _best_cuts(cuts: list[Cut], states: Array, values: Array, fewest: int, looks_ahead: bool) -> list[Cut]:
@@ -99,25 +81,31 @@ def _simplified(cut: Cut, path: Path, states: Array) -> Cut:
     return next((moved for moved in gaps if np.array_equal(moved.holds(states), cut.holds(states))), cut)
 
 
-def best_tree(columns: Sequence[StateColumn], states: Array, values: Array, depth: int) -> Tree:
+def best_tree(columns: Sequence[StateColumn], states: Array, values: Array, depth: int, log: Log) -> Tree:
     """From the (row, action) values."""
     values = values - values.max(1, keepdims=True)
     values /= -values.sum(0).max() or 1.0
-    fewest, tried = max(_FEWEST_ROWS, round(_LEAST_SHARE * len(states))), dict(enumerate(columns))
-    if len(columns) > _MOST_COLUMNS:
-        useful = _best_cuts(list(_cuts(tried, states, _SCREENING_CUTS)), states, values, fewest, True)
-        tried = {cut.column: columns[cut.column] for cut in useful[:_MOST_COLUMNS]}
+    fewest, tried = max(_FEWEST_ROWS, round(_LEAST_SHARE * len(states))), list(range(len(columns)))
 
-    def grow(rows: Flags, path: Path) -> tuple[float, Tree]:
+    def best_cuts(rows: Flags, log: Log, most: int, looks_ahead: bool) -> list[Cut]:
+        own = states[rows], values[rows]
+        cuts = (cut for at in tried for cut in cuts_of(at, columns[at], log.values[at], *own, most))
+        return _best_cuts(list(filter(log.allows, dict.fromkeys(cuts))), *own, fewest, looks_ahead)
+
+    def grow(rows: Flags, log: Log, path: Path) -> tuple[float, Tree]:
         totals, left = values[rows].sum(0), depth - len(path)
         options = [(totals.max(), [(path, int(totals.argmax()))])]
-        cuts = list(_cuts(tried, states[rows], _CUTS // len(tried))) if left and tried else []
-        best = _best_cuts(cuts, states[rows], values[rows], fewest, left > 1)
+        best = best_cuts(rows, log, _CUTS // len(tried), left > 1) if left and tried else []
         for found in best[: _ROOTS if left > 2 and not path else 1]:
-            cut = _simplified(found, path, states[rows])
-            branches = cut, cut._replace(comparison=_OPPOSITES[cut.comparison])
-            (first, own), (second, other) = (grow(rows & one.holds(states), (*path, one)) for one in branches)
+            cut = _simplified(found, path, np.r_[states[rows], log.states])
+            (first, own), (second, other) = (
+                grow(rows & one.holds(states), log.within(one), (*path, log.values[one.column].worded(one)))
+                for one in (cut, cut.opposite)
+            )
             options.append((first + second - _WORTH_A_SPLIT, own + other))
         return max(options, key=lambda option: option[0])
 
-    return grow(np.ones(len(states), bool), ())[1]
+    every = np.ones(len(states), bool)
+    if len(columns) > _MOST_COLUMNS:
+        tried = [cut.column for cut in best_cuts(every, log, _SCREENING_CUTS, True)[:_MOST_COLUMNS]]
+    return grow(every, log, ())[1]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -61,17 +61,28 @@ def _refuse_measurements(column: pd.Series, spelled: pd.Series, is_number: pd.Se
         refuse(column, is_text, "{} is a number written as text", remedy)
 
 
-def _warn_of_doubtful_type(column: pd.Series, learned: StateColumn) -> None:
+def _order(column: pd.Series, levels: Sequence[Any]) -> tuple[int, ...]:
+    """Empty unless the column's type puts all the levels in an order."""
+    if not isinstance(column.dtype, pd.CategoricalDtype) or not column.dtype.ordered:
+        return ()
+    code_of = {level: code for code, level in enumerate(levels)}
+    order = tuple(code_of[label] for label in column.dtype.categories.tolist() if label in code_of)
+    return order if len(order) == len(levels) else ()
+
+
+def _check_doubtful_type(column: pd.Series, learned: StateColumn) -> None:
     if learned.levels is not None:
         spelled = spellings(pd.Series(learned.levels, dtype=object))
         numeric = spelled[spelled.str.fullmatch(NUMBER)]
-        is_measured = len(numeric) > _FEW and (are_padded(numeric) or not numeric.str.fullmatch(WHOLE).all())
-        if not is_measured and len(spelled) <= _MANY:
-            return
         doubt = (
             f"counts as {len(spelled)} categories, such as {listed(learned.levels[:3])}. "
             f"If they are measurements, convert them to plain numbers. {_IF_CODES}"
         )
+        is_padded = are_padded(numeric)
+        if len(numeric) > _FEW and not is_padded and not numeric.str.fullmatch(WHOLE).all():
+            raise DataError(f"Column {column.name!r} {doubt}")
+        if len(spelled) <= _MANY and not (is_padded and len(numeric) > _FEW):
+            return
     elif not holds_text(column):
         return
     elif alike := twins(spellings(cells := learned.cells(column))):
@@ -97,6 +108,8 @@ class StateColumn:
     scaled_within_groups: bool = False
     derivation: tuple[str, Hashable, Any] | None = None
     """Where it is made from the table's own columns: how, from which, and with what argument."""
+    order: tuple[int, ...] = field(default=(), compare=False)
+    """Of ordered categories, their codes from the lowest to the highest."""
 
     def typed(self, column: pd.Series, also: pd.Series | None, categorical: bool) -> StateColumn:
         """With its levels. `also` is the explicit next state, which may hold some that no state does."""
@@ -106,10 +119,11 @@ class StateColumn:
             both = blanked(both, self.missing).rename(self.name)
             remedy = "If it holds numbers, convert it; otherwise merge rare categories."
             learned = replace(self, levels=labels(both, MAX_LEVELS, remedy))
+            learned = replace(learned, order=_order(column, learned.levels or ()))
         if learned.levels is not None and self.scaled_within_groups:
             raise DataError(f"Column {self.name!r} holds categories, which cannot be scaled within groups.")
         if not categorical:
-            _warn_of_doubtful_type(column, learned)
+            _check_doubtful_type(column, learned)
         return learned
 
     def imputing(self, column: pd.Series, groups: Codes, group_labels: Sequence[Any]) -> StateColumn:

@@ -12,17 +12,19 @@ import numpy as np
 from .._fqi.qfunction import chunks
 from .._fqi.setup import effective_horizon
 from .._fqi.visits import Logged, places_of, visits
+from .._rules.cuts import Values
 from .._rules.leaves import Leaf, fallbacks
-from .._rules.search import Tree, best_tree
+from .._rules.search import Log, Tree, best_tree
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators._blocks import taken
+from ..approximators._sharing import FEWEST_SUBJECTS, counted
 from ..transitions import Transitions
-from ..transitions._episodes import discounts_of, weights_of
+from ..transitions._episodes import discounts_of, filled_next_states, weights_of
 from ..transitions._transitions import take
 from ._fitted import Fitted
 
-_MOST_ROWS = 8000
-"""For one tree. The smallest leaf then has 160."""
+_MOST_ROWS, _LEAST_KEPT = 8000, 50
+"""The rows for one tree, whose smallest leaf then has 160, unless it takes more to keep 50 subjects."""
 _ROUNDS, _NEW_SHARE, _HORIZONS = 6, 0.8, 3
 """The searches, the last tree's part in the next one's visits, and how long it is followed. All set
 on the ward."""
@@ -57,7 +59,9 @@ class _Options(NamedTuple):
         return np.where(self.allowed[np.arange(len(self.q)), named], named, self.otherwise)
 
 
-def _tree_for_its_own_visits(fit: Fitted, data: Transitions, here: _Options, group: int, depth: int) -> Tree:
+def _tree_for_its_own_visits(
+    fit: Fitted, data: Transitions, here: _Options, group: int, depth: int, log: Log
+) -> Tree:
     """A tree's loss is that of its actions, summed over the states that it leads to. A small one that recurs
     can cost all the gain, so the search is repeated with the visits of the trees so far.
 
@@ -77,7 +81,7 @@ def _tree_for_its_own_visits(fit: Fitted, data: Transitions, here: _Options, gro
     shares /= shares.sum()
     for _ in range(_ROUNDS):
         tree, named = (
-            best_tree(fit.schema.columns, there.states, -losses * shares[:, None], depth),
+            best_tree(fit.schema.columns, there.states, -losses * shares[:, None], depth, log),
             np.zeros(len(shares), int),
         )
         for path, action in tree:
@@ -88,7 +92,7 @@ def _tree_for_its_own_visits(fit: Fitted, data: Transitions, here: _Options, gro
     return min(found, key=lambda one: one[0])[1]
 
 
-def _leaves(fit: Fitted, data: Transitions, group: int, stage: int, depth: int) -> Iterator[Leaf]:
+def _leaves(fit: Fitted, data: Transitions, group: int, stage: int, depth: int, log: Log) -> Iterator[Leaf]:
     states, groups, weights = data.states, np.full(len(data), group), weights_of(data)
     here, gamma = _Options.at(fit, states, group), fit.settings["gamma"]
     if (
@@ -97,11 +101,14 @@ def _leaves(fit: Fitted, data: Transitions, group: int, stage: int, depth: int) 
         or not (data.usable & ~data.terminals).any()
         or (gamma == 1 and not data.terminals.any())
     ):
-        tree = best_tree(fit.schema.columns, states, -here.losses * weights[:, None], depth)
+        tree = best_tree(fit.schema.columns, states, -here.losses * weights[:, None], depth, log)
     else:
-        tree = _tree_for_its_own_visits(fit, data, here, group, depth)
+        tree = _tree_for_its_own_visits(fit, data, here, group, depth, log)
     for path, action in tree:
         own = np.flatnonzero((leaf := Leaf(group, stage, path, action)).holds(states))
+        if len(np.unique(log.subjects[own])) < FEWEST_SUBJECTS:
+            yield leaf
+            continue
         chosen, shares = here.taken(action), weights / (weights[own].sum() or 1.0)
         contrast = np.zeros(fit.q.n_draws)
         for part in (own[chunk] for chunk in chunks(len(own))):
@@ -121,18 +128,34 @@ def _leaves(fit: Fitted, data: Transitions, group: int, stage: int, depth: int) 
         )
 
 
+def _as_if_in(fit: Fitted, data: Transitions, group: int) -> Transitions:
+    """Other groups' rows, in this one's units."""
+    units, groups = fit.q.units, np.full(len(data), group)
+    states, next_states = (
+        units.from_background(units.to_background(own, data.groups), groups)
+        for own in (data.states, data.next_states)
+    )
+    return replace(data, states=states, next_states=next_states)
+
+
 def distilled(fit: Fitted, data: Transitions, depth: int) -> Fitted:
-    """`data` is as the fit saw it. A group with no rows in a stage gets a tree for the others' states."""
-    rng = np.random.default_rng(fit.settings["seed"])
+    """`data` is as the fit saw it. A group of under five subjects in a stage gets a tree for all states."""
+    rng, subjects = np.random.default_rng(fit.settings["seed"]), counted(data.subjects)
+    values = [
+        Values.of(np.r_[now, then], np.r_[subjects, subjects])
+        for now, then in zip(data.states.T, filled_next_states(data).T, strict=True)
+    ]
     leaves: list[Leaf] = []
     stages = data.states[:, -1] if fit.q.stages else np.zeros(len(data))
     for group in range(len(data.group_labels)):
         for stage in np.unique(stages).astype(int).tolist():
-            own = (stages == stage) & (data.groups == group)
-            rows = np.flatnonzero(own if own.any() else stages == stage)
+            rows = np.flatnonzero((stages == stage) & (data.groups == group))
+            if is_pooled := len(np.unique(subjects[rows])) < FEWEST_SUBJECTS:
+                rows = np.flatnonzero(stages == stage)
             # Whole subjects, so that the share of those who ever reach a leaf stays right.
             ranks = rng.permutation(data.subjects.max() + 1)[data.subjects[rows]]
-            leaves += _leaves(
-                fit, take(data, np.sort(rows[ranks.argsort()[:_MOST_ROWS]])), group, stage, depth
-            )
+            rows = rows[ranks <= max(np.sort(ranks)[:_MOST_ROWS][-1], np.unique(ranks)[:_LEAST_KEPT][-1])]
+            own = _as_if_in(fit, take(data, rows), group) if is_pooled else take(data, rows)
+            log = Log(own.states, np.unique(subjects[rows], return_inverse=True)[1], values)
+            leaves += (one._replace(pooled=is_pooled) for one in _leaves(fit, own, group, stage, depth, log))
     return replace(fit, settings=fit.settings | {"rule_depth": depth}, leaves=tuple(leaves))

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,13 +13,36 @@ from hypothesis import strategies as st
 from support import trial, trial_table
 
 import nested_q as nq
-from nested_q._rules.leaves import condition
-from nested_q._rules.search import best_tree
+from nested_q._rules.cuts import Cut, Values
+from nested_q._rules.search import Log, best_tree
+from nested_q._rules.wording import condition
 from nested_q._tables.state import StateColumn
 from nested_q.approximators import HierarchicalLinear
 from nested_q.cli import _ward_demo
+from nested_q.transitions._stages import with_stages
 
 COLUMNS = [StateColumn(name) for name in "xyz"]
+
+
+def tree_of(columns, states, values, depth, subjects=None):
+    subjects = np.arange(len(states)) if subjects is None else subjects
+    log = Log(states, subjects, [Values.of(own, subjects) for own in states.T])
+    return best_tree(columns, states, values, depth, log)
+
+
+def in_words(column, x, treats, depth=1, subjects=None):
+    """The conditions for treating, and the tree."""
+    tree = tree_of([column], x[:, None].astype(float), np.eye(2)[treats.astype(int)], depth, subjects)
+    return [condition(path, SimpleNamespace(columns=[column])) for path, action in tree if action], tree
+
+
+def one_step(frame, effect, state, **columns):
+    actions = np.arange(len(frame)) % 2
+    frame = frame.assign(id=range(len(frame)), t=0, done=True, a=actions, y=actions * effect)
+    frame["y"] += np.random.default_rng(0).normal(0, 0.1, len(frame))
+    return nq.Transitions.from_frame(
+        frame, episode="id", time="t", state=state, action="a", reward="y", terminal="done", **columns
+    )
 
 
 def rule(**settings):
@@ -37,7 +61,7 @@ def test_a_tree_of_depth_two_is_as_good_as_any_but_for_the_price_of_its_splits(s
 
     found = sum(
         values[np.all([np.ones(160), *(cut.holds(states) for cut in path)], axis=0), action].sum()
-        for path, action in best_tree(COLUMNS, states, values, 2)
+        for path, action in tree_of(COLUMNS, states, values, 2)
     )
     every = np.ones(160, bool)
     assert best(every, 2) - found <= 0.031 * (values.max(1).sum() - best(every, 0))
@@ -46,13 +70,13 @@ def test_a_tree_of_depth_two_is_as_good_as_any_but_for_the_price_of_its_splits(s
 def test_a_tree_follows_the_value_at_stake_and_not_the_labels():
     states = np.random.default_rng(0).random((1000, 3))
     gains = np.where(states[:, 0] > 0.9, 50.0, np.where(states[:, 1] > 0.5, 0.1, -1))
-    (first, wait), (_, treat) = best_tree(COLUMNS, states, np.c_[0 * gains, gains], 1)
+    (first, wait), (_, treat) = tree_of(COLUMNS, states, np.c_[0 * gains, gains], 1)
     assert (first[0].column, wait, treat) == (0, 0, 1)
 
 
 def test_the_grades_on_either_side_of_the_normal_one_read_as_below_and_above_it():
     states = np.array(list(itertools.product([0.0, 1.0, 2.0], [0.0, 1.0]))).repeat(20, 0)
-    tree = best_tree(COLUMNS[:2], states, np.eye(4)[[0, 0, 2, 3, 1, 1]].repeat(20, 0), 2)
+    tree = tree_of(COLUMNS[:2], states, np.eye(4)[[0, 0, 2, 3, 1, 1]].repeat(20, 0), 2)
     words = {action: condition(path, SimpleNamespace(columns=COLUMNS)) for path, action in tree}
     assert [words[0], words[1]] == ["x < 1", "x > 1"]
 
@@ -92,3 +116,117 @@ def test_what_a_rule_cannot_do_is_refused():
         )
     with pytest.raises(ValueError, match="rule_depth=3"):
         rule(rule_depth=None).fit(trial()).leaves()
+
+
+@pytest.mark.parametrize("kind", ["float64", "float32"])
+@pytest.mark.parametrize(("tenths", "cut"), [(range(48, 58), 5.1), (range(48, 58), 5.3), (range(200), 5.3)])
+def test_a_cut_is_typed_and_holds_at_itself_in_any_precision(kind, tenths, cut):
+    x = np.repeat(tenths, 20) / 10
+    (text,), tree = in_words(COLUMNS[0], x.astype(kind), x <= cut)
+    printed = float(re.fullmatch(r"x ≤ (\d\.\d)", text)[1])
+    assert printed == pytest.approx(cut, abs=0.11 * (len(tenths) > 10))
+    single = np.float32(printed)
+    at = np.array([printed, single, np.nextafter(printed, 9), np.nextafter(single, np.float32(9))])
+    assert tree[0][0][0].holds(at[:, None]).tolist() == [True, True, False, False]
+
+
+def test_cuts_read_as_a_person_would_write_them():
+    thirds, large = np.repeat([0, 1, 2, 3], 20) / 3, np.repeat([1, 2, 3], 20) + 1_700_000_000_000
+    assert in_words(COLUMNS[0], thirds, thirds > 0.4)[0] == ["x > 0.5"]
+    assert in_words(COLUMNS[0], thirds, thirds == 0)[0] == ["x = 0"]
+    assert in_words(COLUMNS[0], 1 * (thirds > 0), thirds > 0)[0] == ["x = 1"]
+    assert in_words(COLUMNS[0], large, large > large[0])[0] == ["x > 1700000000001"]
+
+
+@pytest.mark.parametrize("digits", [0, 1, 9])
+def test_no_cut_is_a_subjects_own_value_and_each_leaf_has_five_subjects(digits):
+    own, subjects = np.random.default_rng(0).normal(60, 12, 40).round(digits), np.arange(40).repeat(12)
+    x = own[subjects]
+    _, tree = in_words(COLUMNS[0], x, (x > np.sort(own)[-3]) | (x < np.median(own)), 3, subjects)
+    assert len(tree) > 1
+    for path, _ in tree:
+        assert np.all([cut.holds(own[:, None]) for cut in path], axis=0).sum() >= 5
+        assert not any(0 < np.sum(own == cut.value) < 5 for cut in path)
+
+
+@pytest.mark.filterwarnings("ignore::nested_q.FitWarning", "ignore::nested_q.DataWarning")
+def test_a_group_of_under_five_subjects_gives_no_figures_of_its_own(tmp_path):
+    frame = pd.DataFrame(
+        {"x": np.random.default_rng(0).normal(size=200), "g": ["small"] * 4 + ["large"] * 196}
+    )
+    model = rule(rule_depth=1).fit(one_step(frame, frame["x"], "x", group="g", background="large"))
+    small = model.leaves().query("group == 'small'")
+    assert small["pooled"].all()
+    assert small["share"].tolist() == [
+        frame.eval(one.replace("≤", "<=")).mean() for one in small["condition"]
+    ]
+    table = trial_table(60).groupby("patient").head(2)
+    is_second = table.duplicated("patient")
+    late = rule(horizon=2).fit(
+        trial(
+            table[~is_second | (is_second.cumsum() <= 3)].assign(
+                left=lambda t: ~t.duplicated("patient", keep="last")
+            )
+        )
+    )
+    late.save(tmp_path / "m.nq")
+    assert (
+        nq.load(tmp_path / "m.nq")
+        .leaves()
+        .query("stage == 2")[["followed", "usual", "contrast"]]
+        .isna()
+        .all(axis=None)
+    )
+    assert "fewer than five patients" in str(late)
+
+
+@pytest.mark.parametrize(
+    ("ordered", "treated", "expected"),
+    [(True, "DCBA", "grade is D to A"), (False, "BDG", "grade is B or D or G")],
+)
+def test_categories_split_into_sets_and_ordered_ones_by_their_order(ordered, treated, expected, tmp_path):
+    frame = pd.DataFrame(
+        {"grade": pd.Categorical.from_codes(np.arange(8).repeat(30), list("HGFEDCBA"), ordered)}
+    )
+    treats = frame["grade"].isin(list(treated))
+    rule(rule_depth=1).fit(one_step(frame, treats - 0.5, "grade")).save(tmp_path / "m.nq")
+    model = nq.load(tmp_path / "m.nq")
+    assert model.leaves().query("action == 1")["condition"].tolist() == [expected]
+    assert model.predict(frame).tolist() == treats.tolist()
+
+
+@pytest.mark.parametrize("levels", [4, 20])
+def test_a_first_split_finds_the_categories_in_which_another_column_matters_alike(levels):
+    states = np.array(list(itertools.product(range(levels), [0.0, 1.0]))).repeat(10, 0)
+    best = ((states[:, 0] % 4 < 2) == states[:, 1]).astype(int)
+    tree = tree_of([StateColumn("site", tuple(range(levels))), COLUMNS[0]], states, np.eye(2)[best], 2)
+    for path, action in tree:
+        assert (best[np.all([cut.holds(states) for cut in path], axis=0)] == action).all()
+
+
+def test_derived_columns_and_the_stage_are_worded_in_the_tables_terms():
+    frame = pd.DataFrame({"id": np.arange(4).repeat(3), "week": [0, 4, 12] * 4, "k": [4, np.nan, 5] * 4})
+    frame = frame.assign(dose=["low", "high"] * 6, offer="low|high", r=0.0)
+    roles = {"episode": "id", "time": "week", "state": "k", "action": "dose", "reward": "r"}
+    data = nq.Transitions.from_frame(
+        frame, **roles, impute="carry", available="offer", lags={"k": [2, "max"], "dose": 1}
+    )
+    schema = with_stages(data).schema
+    for name, comparison, value, expected in [
+        ("k_missing", "in", (1,), "k is missing"),
+        ("available_high", "==", 1.0, "dose high is available"),
+        ("available_low", "not in", (1,), "dose low is not available"),
+        ("k_lag2", ">", 4.5, "k 2 visits earlier > 4.5"),
+        ("k_max", "<=", 4.0, "the maximum of k over earlier visits ≤ 4"),
+        ("dose_lag1", "in", (1, 2), "dose at the previous visit is not high"),
+        ("dose_lag1", "in", (2,), "this is the first visit"),
+        ("steps_before", "not in", (0,), "this is not the first visit"),
+        ("steps_before", "in", (0, 1), "the number of earlier visits is 0 or 1"),
+        ("(stage)", "<=", 1.0, "week = 0"),
+        ("(stage)", "<=", 2.0, "week ≤ 4"),
+        ("(stage)", "!=", 2.0, "week ≠ 4"),
+        ("(stage)", ">", 2.0, "week > 4"),
+    ]:
+        assert condition((Cut(schema.names.index(name), comparison, value),), schema) == expected
+    untimed = replace(schema, protocol=replace(schema.protocol, visit_times=()))
+    assert condition((Cut(len(schema.columns) - 1, ">", 2.0),), untimed) == "the visit number > 2"

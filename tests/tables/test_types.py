@@ -65,8 +65,21 @@ def test_numbers_held_as_text_are_numbers_unless_they_are_a_few_codes():
         assert_array_equal(from_frame(table(LAB.astype(str))).states[:, 0], LAB)
     assert from_frame(table(["-0.0", "0.0", "."]), impute="median").states.tolist() == [[0]] * 3
     assert from_frame(table(["1", "2", "3"])).schema.columns[0].levels == ("1", "2", "3")
-    with pytest.warns(nq.DataWarning, match="counts as .* categories"):
+
+
+def test_a_measurement_held_as_categories_is_refused_until_it_is_declared():
+    with pytest.raises(nq.DataError, match=r"counts as .* categories.*plain numbers"):
         from_frame(table(pd.Categorical(LAB)))
+    assert from_frame(table(pd.Categorical(LAB)), categorical=["x"]).schema.columns[0].levels == tuple(
+        np.unique(LAB)
+    )
+
+
+def test_the_order_of_categories_is_kept():
+    grades = pd.Categorical(["low", "high", "mid"], ["none", "low", "mid", "high"], ordered=True)
+    (column,) = from_frame(table(grades)).schema.columns
+    assert [column.levels[code] for code in column.order] == ["low", "mid", "high"]
+    assert not from_frame(table(grades.as_unordered())).schema.columns[0].order
 
 
 @pytest.mark.parametrize("codes", [ICD, ICD[:2], ICD[2:], ["250", "250.0"], ["1e3", "4.10"]])
