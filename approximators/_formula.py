@@ -16,8 +16,7 @@ from formulaic.transforms import TRANSFORMS, stateful_transform
 from ._coding import STAGE, TIME_LEFT, Column
 from ._formula_text import ALIAS, Terms, alias, check_factor, parse, shown
 from ._gaussian.terms import StateTerms
-from ._sharing import Array, Codes
-from ._stand_ins import margin
+from ._stand_ins import Array, Codes, margin
 
 _ADDED = (alias(TIME_LEFT), alias(STAGE))
 """Columns that the user did not give, and that every formula gets."""
@@ -88,6 +87,8 @@ class FormulaColumns:
         for term in terms:
             for factor in term.factors:
                 check_factor(factor, columns)
+            if term.degree and not ALIAS.search(str(term)):
+                raise ValueError(f"The formula's {term} names no column, so it cannot vary. Leave it out.")
         known, self._undefined = json.loads(learned, object_hook=_with_whole_keys)
         options = {"output": "numpy", "na_action": "ignore", "transform_state": known}
         matrix = self._matrix(SimpleFormula(terms), states, _transforms(subjects), **options)

@@ -37,7 +37,7 @@ _SYNTAX = (
     *(ast.Call, ast.keyword, ast.Constant, ast.List, ast.Tuple, ast.Load),
 )
 ALIAS = re.compile(r"_column_([0-9a-f]*)_")
-_WORD = r"(?<![\w.])(?![\d.]+(?![\w.]))[\w.]+(?![\w.]|\s*\(|\s*=(?!=))"
+_WORD = r"(?<![\w.])(?![\d.]+(?:[eE][-+]?\d+)?(?![\w.]))[\w.]+(?![\w.]|\s*\(|\s*=(?!=))"
 """One that is no number, function or argument's name."""
 
 
@@ -67,8 +67,10 @@ def _aliased(setting: str, text: Terms, names: Collection[str] | None) -> str:
     def replaced(found: re.Match[str]) -> str:
         if found["quoted"] is not None:
             return f" {alias(found['quoted'])} "
-        if found["word"] and (names is None or found["word"] in names):
-            return alias(found["word"])
+        if (word := found["word"]) and (
+            word not in ("True", "False", "None") if names is None else word in names
+        ):
+            return alias(word)
         return "**" if found[0] == "^" else found[0]
 
     quoted = "|".join([*(re.escape(name) for name in names or () if "`" in name), "[^`]*"])
@@ -106,7 +108,10 @@ def _vanishing(node: ASTNode) -> Iterator[tuple[str, str]]:
     left = others[0] if others else []
     if symbol == "-":
         for term in (term for term in right if term not in left):
-            yield f"- {term} removes a term that is not there", f"I({''.join(map(str, left[-1:]))} - {term})"
+            yield (
+                f"- {term} removes a term that is not there",
+                f"I({left[-1]} - {term})" if left else f"I(-{term})",
+            )
     elif symbol in ("**", "^"):
         if len(left) == 1 and (power := str([*node.args][1])) != "1":
             product = str(left[0]) if left[0].degree == 1 else f"({'*'.join(map(str, left[0].factors))})"

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from sklearn.metrics import pairwise_distances_argmin
 
-from ._sharing import FEWEST_SUBJECTS, Array, Codes, blurred, counted, means, pooled
+from ._sharing import FEWEST_SUBJECTS, blurred, counted, means, pooled
+
+Array = NDArray[np.float64]
+Codes = NDArray[np.int64]
 
 _CELLS = 128
 """Of like rows, whose means tell how the columns go together. Set by hand."""

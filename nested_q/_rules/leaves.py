@@ -85,6 +85,7 @@ def table(leaves: Sequence[Leaf], schema: Schema, level: float) -> pd.DataFrame:
             | {"contrast": np.mean(leaf.contrast), "lower": lower, "upper": upper}
         )
     found = pd.DataFrame(lines).rename(columns={"path": "condition"})
+    found["pooled"] = found.pop("pooled")
     return found if found["stage"].any() else found.drop(columns="stage")
 
 

@@ -100,10 +100,10 @@ def _of_categories(column: StateColumn, cuts: Sequence[Cut], schema: Schema) -> 
     if kind == "steps" or (kind == "lag" and source not in schema.names):
         is_early = codes == (0 if kind == "steps" else codes[-1])
         if np.array_equal(is_in, is_early) or np.array_equal(is_in, ~is_early):
-            return _of_start(1 if kind == "steps" else argument, is_in[is_early][0])
+            return _of_start(1 if kind == "steps" else argument or 1, is_in[is_early][0])
         is_negated = is_in[-1]
     if is_negated:
-        return f"{subject} is not {' or '.join(names[~is_in])}"
+        return f"{subject} is {'not' if np.sum(~is_in) == 1 else 'neither'} {' nor '.join(names[~is_in])}"
     if column.order and is_in.sum() > 2:
         return f"{subject} is {names[is_in][0]} to {names[is_in][-1]}"
     return f"{subject} is {' or '.join(names[is_in])}"

@@ -160,6 +160,8 @@ class StateColumn:
 
     def parse(self, column: pd.Series, groups: Codes | None = None) -> Array:
         cells = self.cells(column)
+        if self.levels is None and cells.dtype == np.float16:
+            cells = cells.astype(str).astype(float)  # As it prints: 5.1 is held as 5.1016.
         values = numbers(cells) if self.levels is None else codes(cells, self.levels)
         if self.fill is None:
             complete(cells, _MISSING_STATE)

@@ -145,6 +145,7 @@ PAIRS = pd.DataFrame(np.random.default_rng(0).uniform([1, 10], [4, 50], (200, 2)
         ("x - z", "I(x - z)"),
         ("x**0.5", "I(x**2)"),
         ("x**0", "I(x**2)"),
+        ("x + I(np.pi)", "I(np.pi) names no column"),
         ("I(center(x) * center(x))", "center(x) only once"),
     ],
 )

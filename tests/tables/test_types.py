@@ -184,3 +184,7 @@ def test_skewed_and_sparse_columns_stay_quiet(seed):
 def test_values_too_large_to_square_are_refused(read, column):
     with pytest.raises(nq.DataError, match=f"'{column}', row 1.*too large to square"):
         read(table([1.0, 2.0]).assign(**{column: [1, 8.99e307]}))
+
+
+def test_half_precision_is_read_as_it_prints():
+    assert from_frame(table(np.array([5.1, 5.2], np.float16))).states[:, 0].tolist() == [5.1, 5.2]
