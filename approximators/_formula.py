@@ -53,6 +53,10 @@ def _transforms(subjects: Codes | None) -> dict[str, Callable[..., Any]]:
     return {name: _transform(name, subjects) for name in (*_SPLINES, "poly", "scale", "standardize")}
 
 
+_LEARNED = _transforms(None)
+"""Not an instance's own, since a checkpoint could not pickle them."""
+
+
 def _with_whole_keys(mapping: dict[str, Any]) -> dict[int | str, Any]:
     """JSON makes text of them."""
     return {int(key) if key.isdecimal() else key: value for key, value in mapping.items()}
@@ -80,7 +84,7 @@ class FormulaColumns:
         def alone(name: str) -> Term:
             return Term([Factor(name, eval_method=Factor.EvalMethod.LOOKUP)])
 
-        self._names, self._context = [column.name for column in columns], _transforms(None)
+        self._names = [column.name for column in columns]
         terms = parse("formula", "1" if formula is None else formula, self._names)
         every = [alone(alias(name)) for name in self._names]
         terms += [t for t in every if t not in terms and (formula is None or str(t) in _ADDED)]
@@ -126,7 +130,7 @@ class FormulaColumns:
     def __call__(self, states: pd.DataFrame) -> Array:
         if not len(states):
             return np.empty((0, len(self.names)))
-        columns = np.array(self._matrix(self._spec, states, self._context), dtype=float)
+        columns = np.array(self._matrix(self._spec, states, _LEARNED), dtype=float)
         columns[:, self._undefined] = 0
         for row, column in np.argwhere(~np.isfinite(columns))[:1]:
             state = states.astype(object).iloc[row].to_dict()

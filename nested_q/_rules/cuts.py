@@ -127,7 +127,7 @@ def _sets(codes: Codes, states: Array, values: Array, most: int) -> Iterator[Cod
         values - values.mean(1, keepdims=True),
         np.c_[codes >= 0, states > np.median(states, axis=0)],
     )
-    profiles = np.hstack([means(gains * (half[:, None] - 0.5), codes) for half in halves.T])
+    profiles: Array = np.hstack([means(gains * (half[:, None] - 0.5), codes) for half in halves.T])
     profiles -= np.average(profiles, axis=0, weights=sizes)
     order = np.argsort(
         profiles @ np.linalg.svd(profiles * np.sqrt(sizes)[:, None], full_matrices=False).Vh[0]

@@ -156,7 +156,7 @@ def test_forbid_tells_large_whole_numbers_apart():
 @pytest.mark.parametrize("codes", [[999999], [-999] * 40, [-2147483648, 999, 998], [99], [4321.5]])
 def test_missing_value_codes_are_named_and_can_be_declared(read, codes):
     frame = table(np.r_[codes, LAB])
-    with pytest.warns(nq.DataWarning, match=f"'x' holds {codes[0]}.* in row 0"):
+    with pytest.raises(nq.DataError, match=f"'x' holds {codes[0]}.* in row 0"):
         read(frame)
     data = read(frame, missing=[str(code) for code in codes], impute="median")
     assert_array_equal(data.states[:, 0], np.r_[[np.median(LAB)] * len(codes), LAB])
@@ -164,7 +164,7 @@ def test_missing_value_codes_are_named_and_can_be_declared(read, codes):
 
 
 def test_a_code_in_the_reward_is_named_and_a_bonus_is_not(read):
-    with pytest.warns(nq.DataWarning, match="'r' holds -999 in row 100"):
+    with pytest.raises(nq.DataError, match="'r' holds -999 in row 100"):
         read(table(np.r_[LAB, 3], r=np.r_[LAB, -999]))
     assert read(table(np.r_[LAB, 3], r=np.r_[LAB, 1000])).rewards.max() == 1000
 
