@@ -13,6 +13,7 @@ from .columns import pick
 from .history import carried, recalled
 from .protocol import Course
 from .state import StateColumn
+from .visits import Need
 
 
 def missing_indicator(name: Hashable) -> StateColumn:
@@ -24,12 +25,12 @@ def read_states(
     frame: pd.DataFrame,
     groups: Codes | None,
     carries: bool,
-    course: Callable[[str], Course],
+    course: Callable[[Need], Course],
 ) -> Array:
     """(row, column). A derived column that the frame has is taken as it is.
 
     Args:
-        course: Asked, with the reason, only where a row needs others.
+        course: Asked only where a row needs others.
     """
     values: dict[Hashable, Array] = {}
     blanks: dict[Hashable, Array] = {}
@@ -40,7 +41,8 @@ def read_states(
             if carries and column.derivation is None:
                 blanks[name] = (cells := column.cells(cells)).isna().to_numpy(dtype=float)
                 if blanks[name].any():
-                    rows = course(f"Column {name!r} has blanks, which take the patient's last value.")
+                    why = f"Column {name!r} has blanks, which take the patient's last value."
+                    rows = course(Need(why, blanks[name] > 0))
                     cells = carried(cells.iloc[rows.order], rows.steps).iloc[rows.order.argsort()]
             values[name] = column.parse(cells, groups)
         elif (kind := column.derivation[0]) in OFFERING:
@@ -48,10 +50,8 @@ def read_states(
         elif kind == "missing":
             values[name] = blanks[column.derivation[1]]
         else:
-            rows, source = (
-                course(f"The state has {name!r}, which recalls earlier rows."),
-                column.derivation[1],
-            )
+            rows = course(Need(f"The state has {name!r}, which recalls earlier rows.", True))
+            source = column.derivation[1]
             state = {source: values[source][rows.order]} if source in values else {}
             needed = frame.loc[:, frame.columns.isin([source])] if source in frame.columns else frame
             values[name] = rows.unsorted(recalled(column, needed.iloc[rows.order], state, rows.steps)[0])

@@ -18,6 +18,8 @@ from .state import MAX_LEVELS, StateColumn, holds_categories
 
 SUMMARIES = ("mean", "sum", "min", "max")
 RECALLING = ("lag", "steps", *SUMMARIES)
+MAX_LAG, MAX_RECALLED = 200, 500
+"""The earlier values of one column, which is more than a week of hours; and the columns that history adds."""
 _NONE = "(none)"
 
 Lags = tuple[tuple[Hashable, int | str], ...]
@@ -37,9 +39,16 @@ def as_lags(given: Any, changing: Sequence[Hashable]) -> Lags:
             f"lags must be a number of steps, or map columns to such numbers and to {listed(SUMMARIES)}, "
             f"as in {{'dose': 2, 'clean': [1, 'mean']}}; not {given!r}."
         )
-    return tuple(
+    lags = tuple(
         dict.fromkeys((name, one if isinstance(one, str) else int(one)) for name, one in pairs if one)
     )
+    counts = [one for _, one in lags if isinstance(one, int)]
+    remedy = "Name fewer, or sum up the past, as in {'dose': [2, 'mean']}."
+    if max(counts, default=0) > MAX_LAG:
+        raise ValueError(f"lags goes back {max(counts):,} steps; the limit is {MAX_LAG}. {remedy}")
+    if (total := sum(counts) + len(lags) - len(counts)) > MAX_RECALLED:
+        raise ValueError(f"lags would add {total:,} columns; the limit is {MAX_RECALLED}. {remedy}")
+    return lags
 
 
 def history_columns(

@@ -24,7 +24,7 @@ class Protocol:
     time: Hashable = None
     date_format: str | None = None
     visit_times: tuple[Any, ...] = ()
-    """The time of each step, where all episodes agree on it."""
+    """The planned time of each visit. Without any, a row's visit is its place in its episode."""
     time_unit: float | str | None = None
     lags: tuple[tuple[Hashable, int | str], ...] = ()
     carries: bool = False
@@ -41,6 +41,25 @@ class Protocol:
     """State columns that are blank throughout some steps."""
     time_predicts: tuple[str, ...] | None = None
     """What the visit says that the state does not; None until that is examined."""
+    time_kind: str | None = None
+    """What the time column holds, as `kind_of` names it; None where `visit_times` are labels to look up."""
+    from_entry: bool = False
+    """Whether visits are counted from each episode's first row, so that a time alone says nothing."""
+    spacing: float | None = None
+    """The time between visits, where they are even."""
+    window: float = 0.0
+    """How far a visit may be from its planned time, as a share of the time to its neighbour."""
+    drifts: bool = False
+    """Whether each visit is planned from the one before."""
+    first_time: float | None = None
+    """With `from_entry`: a time up to which a row is surely a first."""
+    latest_start: float | None = None
+    """With `from_entry`: a time after which no episode begins."""
+    starts_late: bool = False
+    skips_visits: bool = False
+    """Whether any logged episode missed its first visit, and any a later one."""
+    doubt: str = ""
+    """Why the visits are only a guess, which is not good enough for stages."""
 
     def describe(self) -> dict[str, str]:
         """What changes the meaning of a value."""
@@ -70,12 +89,17 @@ class Course(NamedTuple):
         return cls(rows, rows - np.maximum.accumulate(rows * (episodes != np.roll(episodes, 1))))
 
     @classmethod
+    def apart(cls, n_rows: int) -> Course:
+        """Each row is the first of an episode."""
+        return cls(np.arange(n_rows), np.zeros(n_rows, np.int64))
+
+    @classmethod
     def read(cls, frame: pd.DataFrame, protocol: Protocol, why: str) -> Course:
         needed = [*protocol.episode, protocol.time]
         if not all(name in frame.columns for name in needed):
             raise DataError(f"{why} Give each patient's rows so far, with the columns {listed(needed)}.")
         if not len(frame):
-            return cls.in_order(np.empty(0, np.int64))
+            return cls.apart(0)
         episodes = episode_codes([pick(frame, name) for name in protocol.episode])
         when = times(column := pick(frame, protocol.time), episodes, protocol.date_format)
         order = np.lexsort((when, episodes))

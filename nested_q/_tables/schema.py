@@ -18,8 +18,9 @@ from .derived import read_states
 from .frames import as_pandas, positions
 from .groups import Grouping
 from .labels import are_combinations, label_array
-from .protocol import Course, Protocol
+from .protocol import Protocol
 from .state import StateColumn
+from .visits import History
 
 
 @dataclass(frozen=True)
@@ -121,22 +122,7 @@ class Schema:
 
     def parse(self, frame: pd.DataFrame, groups: Codes | None = None) -> Array:
         """(row, column) numbers and category codes. Without `groups`, imputation pools them."""
-        courses: list[Course] = []
-
-        def course(why: str) -> Course:
-            if not courses:
-                courses.append(self._course(frame, why))
-            return courses[0]
-
-        return read_states(self.columns, frame, groups, self.protocol.carries, course)
-
-    def _course(self, frame: pd.DataFrame, why: str) -> Course:
-        if self.has_stages and (frame[STAGE] == 1).all():
-            return Course(np.arange(len(frame)), np.zeros(len(frame), np.int64))
-        course = Course.read(frame, self.protocol, why)
-        if self.has_stages and (course.unsorted(course.steps) + 1 != frame[STAGE]).any():
-            raise DataError(f"{why} Give a row for each of a patient's earlier stages too.")
-        return course
+        return read_states(self.columns, frame, groups, self.protocol.carries, History(frame, self.protocol))
 
     def decode(self, states: Array, index: pd.Index | None = None) -> pd.DataFrame:
         """The inverse of `parse`."""

@@ -21,6 +21,9 @@ _ORDERS = {"day": (2, 1, 0), "month": (2, 0, 1), "year": (0, 1, 2)}
 """By what comes first: the places of the year, the month and the day."""
 _UNEVEN = 1.5
 """The ratio of two gaps, beyond which they are not alike. Set by hand."""
+_BY_TIME = (
+    "To discount by the time that passes, give time_unit (--time-unit); 'step' keeps a step for each row."
+)
 _STATE_FORMAT = "Give date_format (--date-format), such as %d/%m/%Y or %y-%m-%d."
 
 
@@ -28,7 +31,8 @@ def times(column: pd.Series, episodes: Codes, date_format: str | None = None) ->
     """Text other than dates and clock times is refused, since 'week 10' sorts before 'week 2'."""
     complete(column)
     if column.dtype.kind in "Mm":
-        return (column - column.min()).dt.total_seconds().to_numpy()
+        zero = pd.Timedelta(0) if column.dtype.kind == "m" else pd.Timestamp("1970-01-01", tz=column.dt.tz)
+        return (column - zero).dt.total_seconds().to_numpy(dtype=float)
     if date_format is None:
         if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
             return column.cat.codes.to_numpy(dtype=float)
@@ -107,26 +111,35 @@ def check_distinct(column: pd.Series, when: Array, is_later: Flags, episode: str
     refuse(column, is_repeated, "time {} is repeated within its episode", remedy)
 
 
-def warn_of_uneven_gaps(column: pd.Series, when: Array, is_later: Flags, links_rows: bool) -> None:
-    if not is_later.any():
-        return
-    step = np.diff(when, prepend=np.nan)
-    usual = np.median(step[is_later])
-    gaps = np.flatnonzero(is_later & (step > _UNEVEN * usual))
-    remedy = "To discount by the time that passes, give time_unit (--time-unit); 'step' accepts this."
-    if np.isclose(step[is_later], usual).mean() > 0.5:
-        if not (links_rows and len(gaps)):
-            return
-        message = (
-            f"skips ahead at row {plain(column.index[gaps[0]])!r} ({len(gaps)} in all). Each gap counts as "
-            "one step; if rows are missing there, start a new episode after it."
+def warn_of_uneven_gaps(column: pd.Series, when: Array, is_later: Flags) -> None:
+    short, long = np.quantile(np.diff(when)[is_later[1:]], [0.1, 0.9])
+    if long > _UNEVEN * short:
+        warnings.warn(
+            f"Column {column.name!r} is uneven: a long gap is {long / short:.2g} times a short one. It shows "
+            "no schedule, so each row counts as its episode's next visit, and as one step of discounting. If "
+            f"visits were planned and some missed, give their numbers as the time. If not: {_BY_TIME}",
+            DataWarning,
+            stacklevel=5,
         )
-    else:
-        short, long = np.quantile(step[is_later], [0.1, 0.9])
-        if long <= _UNEVEN * short:
-            return
-        message = f"is uneven: a long gap is {long / short:.2g} times a short one. Each counts as one step."
-    warnings.warn(f"Column {column.name!r} {message} {remedy}", DataWarning, stacklevel=5)
+
+
+def warn_of_missed_visits(column: pd.Series, skips: Flags) -> None:
+    if skips.any():
+        warnings.warn(
+            f"Column {column.name!r} skips ahead at row {plain(column.index[skips.argmax()])!r} "
+            f"({skips.sum():,} in all), as after a missed visit. Later rows keep their own visits, but a gap "
+            f"is one step of discounting, and has no reward. {_BY_TIME}",
+            DataWarning,
+            stacklevel=5,
+        )
+
+
+def kind_of(column: pd.Series, date_format: str | None) -> str:
+    if date_format is not None:
+        return "dates"
+    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered:
+        return "categories"
+    return "durations" if column.dtype.kind == "m" else "numbers" if _holds_numbers(column) else "dates"
 
 
 def _holds_numbers(column: pd.Series) -> bool:
@@ -136,10 +149,10 @@ def _holds_numbers(column: pd.Series) -> bool:
 
 def in_units(column: pd.Series, when: Array, unit: Any, date_format: str | None) -> Array:
     """`when` is what `times` made of the column."""
-    if isinstance(column.dtype, pd.CategoricalDtype) and column.cat.ordered and date_format is None:
+    if (kind := kind_of(column, date_format)) == "categories":
         raise DataError(f"time_unit needs numbers or dates, and column {column.name!r} holds categories.")
     size = pd.to_numeric(unit, errors="coerce") if isinstance(unit, str | Real) else np.nan
-    if date_format is None and _holds_numbers(column):
+    if kind == "numbers":
         wanted = f"a positive number, in the units of column {column.name!r}"
     else:
         wanted = f"a duration such as '7 days' or '6h', since column {column.name!r} holds dates or times"

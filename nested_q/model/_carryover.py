@@ -30,7 +30,7 @@ def _residuals(fit: Fitted, data: Transitions, rows: Codes) -> Array:
 
 def missed_effect(fit: Fitted, data: Transitions) -> str | None:
     """A score test of the next stage's residuals against each action, alone and times each column."""
-    has_next = np.roll(data.usable & ~data.starts, -1)
+    has_next = np.roll(data.usable & ~data.starts, -1) & (np.roll(data.visits, -1) == data.visits + 1)
     for stage in range(1, len(fit.q.stages) if fit.settings["gamma"] else 0):
         rows = np.flatnonzero(has_next & (data.states[:, -1] == stage))
         if not len(rows := rows[:: 1 + len(rows) // _MOST_ROWS]):

@@ -23,7 +23,7 @@ def choose_horizon(data: Transitions, horizon: int | None, extrapolate: bool) ->
     shortest = int(lengths[is_truncated].min(initial=longest))
     if horizon is None:
         return longest if extrapolate else shortest
-    check_horizon(horizon)
+    check_horizon(horizon, longest)
     if is_truncated.any() and horizon > (longest if extrapolate else shortest):
         raise DataError(
             f"horizon={horizon} is beyond {np.sum(lengths[is_truncated] < horizon)} episodes that are "

@@ -12,8 +12,8 @@ from ..approximators._checks import require_counts
 from ..errors import DataError
 from ._transitions import Transitions
 
-MAX_HORIZON = 10_000
-"""More than a year of hourly decisions. An evaluation's time and memory grow in proportion."""
+MAX_HORIZON = 2000
+"""Twice the longest episodes of the usual simulators. Evaluating so many steps takes seconds."""
 
 
 def require_transitions(data: object) -> None:
@@ -51,10 +51,24 @@ def check_data(data: Transitions, gamma: float, each_group: bool = False) -> Non
             )
 
 
-def check_horizon(horizon: int) -> None:
+def check_horizon(horizon: int, longest: int = 0) -> None:
+    """A log's `longest` episode may be followed to its end, whatever the limit."""
     require_counts(horizon=horizon)
-    if horizon > MAX_HORIZON:
+    if horizon > max(MAX_HORIZON, longest):
         raise ValueError(f"horizon={horizon:,} is beyond the limit of {MAX_HORIZON:,} steps. Lower it.")
+
+
+def check_visits(data: Transitions, horizon: int) -> None:
+    """Stages need each row's visit for sure."""
+    protocol, is_extra = data.schema.protocol, ~data.starts & (data.visits == np.roll(data.visits, 1))
+    extra = data.index[is_extra & (data.visits < horizon)]
+    if protocol.doubt and (len(extra) or not is_extra.any()):
+        where = f" (row {listed(extra, 3)})" if len(extra) else ""
+        raise DataError(
+            f"Column {protocol.time!r} does not say which stage each row is of: {protocol.doubt}{where}. "
+            "Number the planned visits in a column, from 1, and give that as the time. Only if no visit was "
+            "missed, and every row is a stage, say so with time_unit='step' (--time-unit step)."
+        )
 
 
 def check_stages(data: Transitions, horizon: int | None) -> None:
@@ -64,5 +78,7 @@ def check_stages(data: Transitions, horizon: int | None) -> None:
                 f"Column {listed(unmeasured)} is missing in every row of some steps. If those are a study's "
                 "stages, give NFQI(horizon=...) (--horizon). If not, fill it in or use impute (--impute)."
             )
-    elif horizon > (longest := data.visits.max() + 1):
+        return
+    check_horizon(horizon)
+    if horizon > (longest := data.visits.max() + 1):
         raise DataError(f"horizon={horizon}, but the longest episode has {longest} stages. Lower it.")

@@ -8,17 +8,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._tables.columns import complete, listed, numbers, pick, refuse
-from .._tables.labels import find, one_each
-from .._tables.protocol import Course, Protocol
+from .._tables.columns import numbers, pick, refuse
+from .._tables.labels import one_each
 from .._tables.schema import Schema
 from .._tables.state import StateColumn
+from .._tables.visits import read_visits
 from .._utils.arrays import Array, Codes
 from ..approximators._coding import STAGE
-from ..errors import DataError
+from ._checks import check_visits
 from ._transitions import Transitions, take
 
-_GIVE_STAGE = "give stage= (--stage), counted from 1"
+_HAS_STAGES = "This model has a Q for each stage."
+_USES_VISIT = (
+    "This model uses the visit, since in its log that predicted the action, the reward or the ending."
+)
 
 
 def _next_visits(data: Transitions) -> Codes:
@@ -46,6 +49,7 @@ def staged(data: Transitions, horizon: int | None) -> Transitions:
     """As a model with this horizon sees them: an episode ends with its last row within the stages."""
     if horizon is None:
         return data
+    check_visits(data, horizon)
     data = with_stages(data)
     data = take(data, data.states[:, -1] <= horizon)
     ends = data.terminals | (data.states[:, -1] == horizon) | (data.next_states[:, -1] > horizon)
@@ -62,34 +66,26 @@ def constants_by_stage(data: Transitions) -> Array:
     return by_stage.min().where(by_stage.min() == by_stage.max()).to_numpy()
 
 
-def _read_stages(frame: pd.DataFrame, protocol: Protocol) -> pd.Series:
-    if protocol.visit_times and protocol.time in frame.columns:
-        of_row, values = pd.factorize(column := complete(pick(frame, protocol.time)))
-        found = np.array([find(value, protocol.visit_times) for value in values.tolist()], float)[of_row]
-        remedy = f"Use one of {listed(protocol.visit_times)}, or {_GIVE_STAGE}."
-        refuse(column, np.isnan(found), "{} is the time of no stage", remedy)
-        return pd.Series(found + 1, frame.index, name=protocol.time)
-    if protocol.visit_times:
-        raise DataError(
-            f"Say which stage each state is of: add the column {protocol.time!r}, or {_GIVE_STAGE}."
-        )
-    course = Course.read(frame, protocol, f"Unless you {_GIVE_STAGE}, it is a row's place in its episode.")
-    return pd.Series(course.unsorted(course.steps) + 1, frame.index, name=protocol.time)
-
-
 def at_stages(frame: pd.DataFrame, schema: Schema, constants: Array | None, stage: Any) -> pd.DataFrame:
     """New rows, with their stages. A column that is constant in a stage may be blank there, or absent.
 
     Without `constants` the model has no last stage, and takes the visit as one more input.
     """
+    horizon = np.inf if constants is None else len(constants)
     if stage is not None:
         given = one_each(stage, frame.index, "stage")
+    elif STAGE in frame.columns:
+        given = pick(frame, STAGE)
     else:
-        given = pick(frame, STAGE) if STAGE in frame.columns else _read_stages(frame, schema.protocol)
-    values, horizon = numbers(given), np.inf if constants is None else len(constants)
+        visits = read_visits(frame, schema.protocol, _USES_VISIT if constants is None else _HAS_STAGES)
+        given = pd.Series(visits + 1, frame.index, name=schema.protocol.time)
+        if (is_beyond := visits >= horizon).any():
+            remedy = f"It comes after the model's last stage, {horizon}. Leave such rows out."
+            refuse(frame[schema.protocol.time], is_beyond, "{} is the time of no stage", remedy)
+    values = numbers(given)
     is_known = (values >= 1) & (values <= horizon) & (values % 1 == 0)
     known = "whole numbers from 1" if constants is None else f"1 to {horizon}"
-    remedy = f"The model has stages {known}, counted from an episode's first row."
+    remedy = f"The model has stages {known}, one for each visit."
     refuse(pd.Series(values, frame.index, name=given.name), ~is_known, "the stage would be {}", remedy)
     stages: Codes = values.astype(np.int64)
     frame = frame.copy(deep=False)
