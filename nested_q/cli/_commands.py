@@ -155,10 +155,12 @@ def compare(
     """Compare function classes on a TABLE, by cross-validation within groups."""
     check_outputs([out], options["table"], page=report)
     from .._tables.writing import write_table
+    from ..model._settings import with_discount
     from ._inputs import study
     from ._report import with_group_columns
 
     data, models, _ = study(approximator, **options)
+    gamma = with_discount(models[approximator[0]].get_params(deep=False), data)["gamma"]
     result = nq.compare(
         models,
         data,
@@ -172,7 +174,7 @@ def compare(
     deliver(
         (out, lambda path: write_table(path, [with_group_columns(result.table, data)])),
         (report, result.report),
-        text=result.__str__,
+        text=lambda: result if policy_value else f"{result}\nThe discount is {gamma:g}.",
     )
 
 
