@@ -67,6 +67,8 @@ def with_roles(table: pd.DataFrame, state: list[str]) -> pd.DataFrame:
         "subject": "subject_id",
         "time": "step",
         "state": state,
+        # The reader has already left out or capped what lies beyond each item's range.
+        "real": [*state, "reward"],
         "background": next(group for group in GROUPS if (table["group"] == group).any()),
         **{name: name for name in ("action", "reward", "terminal", "group")},
     }

@@ -13,16 +13,16 @@ import numpy as np
 from .._tables.columns import listed
 from .._tables.labels import find
 from .._utils.arrays import Array
-from ..errors import EvaluationWarning, OverlapWarning
+from ..errors import DataError, EvaluationWarning, OverlapWarning
 from ..model._estimator import fitted
 from ..transitions import Transitions
 from ..transitions._episodes import steps_of
 from ..transitions._fingerprints import shared_episodes
 from ..transitions._leakage import leak
 from ._behavior import Behavior
-from ._calibration import miscalibration
 from ._estimators import Episodes
 from ._log import Log
+from ._misreading import misreading
 from ._policies import Policy
 
 _ENOUGH_EPISODES = 30
@@ -62,8 +62,9 @@ def of_leak(log: Log) -> None:
 
 
 def of_wrong_propensities(log: Log, behavior: Behavior) -> None:
-    if behavior.source != "estimated" and (message := miscalibration(log.data, behavior)):
-        warn(message)
+    """These are refused, since they can reverse every estimate that uses them."""
+    if behavior.source != "estimated" and (message := misreading(log.data, behavior)):
+        raise DataError(message)
 
 
 def of_short_horizon(data: Transitions, horizon: int) -> None:

@@ -49,7 +49,7 @@ def _tail_chance(value: float, rest: Array, counts: Codes, step: float) -> float
     return float(((rest[-1] - origin) / (value - origin)) ** (1 / max(weight, 1e-9)))
 
 
-def _are_foreign(values: Array, counts: Codes, n: int, sign: int, is_reward: bool) -> bool:
+def _are_foreign(values: Array, counts: Codes, n: int, sign: int, codes_only: bool) -> bool:
     """Whether the last n values are no part of the rest. They rise if `sign` is 1, and else fall."""
     far, gap, span = values[-n:], abs(values[-n] - values[-n - 1]), abs(values[-n - 1] - values[0])
     # A saturation of 99 is no code among values of 95 and 96.
@@ -62,25 +62,25 @@ def _are_foreign(values: Array, counts: Codes, n: int, sign: int, is_reward: boo
     step = np.diff(rest).min()
     chance = _tail_chance(sign * far[0], rest, counts[:-n], step)
     # A -1 is an ordinary cost, and in a state it stands out only among values that cannot be negative.
-    if are_codes and not (-1 in far and (is_reward or values[:-n].min() < 0)):
+    if are_codes and not (-1 in far and (codes_only or values[:-n].min() < 0)):
         is_scale = len(rest) >= _FEWEST_VALUES or (np.diff(rest) == 1).all()
         if gap >= 2 * step and (gap > _APART * span or (is_scale and any(map(_is_code, far)))):
             # A tail would also fill the values in between, and would not stop at a common one.
             return bool(chance * (step / gap) ** counts[-n:].max() / counts[-n - 1] < _CHANCE_OF_CODE)
-    if is_reward or len(rest) < _FEWEST_VALUES or chance > _CHANCE_OF_OTHER:
+    if codes_only or len(rest) < _FEWEST_VALUES or chance > _CHANCE_OF_OTHER:
         return False
     is_rare = counts[-n:].sum() <= max(1, _RARE * counts.sum())
     return bool(gap > _FAR * span if is_rare else gap > _ABSURD * span and far.all())
 
 
-def _at_the_ends(distinct: Array, counts: Codes, is_reward: bool) -> Array:
+def _at_the_ends(distinct: Array, counts: Codes, codes_only: bool) -> Array:
     size = len(distinct)
     for below, above in sorted(product(range(_MOST_CODES + 1), repeat=2), key=sum, reverse=True):
         upper, lower = slice(below, None), slice(size - above - 1, None, -1)
         if (
             size - below - above >= 2
-            and (not above or _are_foreign(distinct[upper], counts[upper], above, 1, is_reward))
-            and (not below or _are_foreign(distinct[lower], counts[lower], below, -1, is_reward))
+            and (not above or _are_foreign(distinct[upper], counts[upper], above, 1, codes_only))
+            and (not below or _are_foreign(distinct[lower], counts[lower], below, -1, codes_only))
         ):
             return np.r_[distinct[:below], distinct[size - above :]]
     return distinct[:0]
@@ -93,15 +93,17 @@ def _heaps(distinct: Array, counts: Codes) -> Array:
     return distinct[places[is_heap]] if len(distinct) >= _FEWEST_VALUES else distinct[:0]
 
 
-def likely_codes(values: Array, is_reward: bool = False) -> Array:
-    """In a state, also any few values that are far enough from the rest to flatten a fit."""
+def likely_codes(values: Array, codes_only: bool = False) -> Array:
+    """Unless `codes_only`, also a -1, and any few values so far from the rest that they flatten a fit."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-    return np.union1d(_at_the_ends(distinct, counts, is_reward), _heaps(distinct, counts))
+    return np.union1d(_at_the_ends(distinct, counts, codes_only), _heaps(distinct, counts))
 
 
 def likely_codes_in_rewards(rewards: Array, is_last: Flags) -> Array:
     """Last rows may have a scale of their own. There 99 may be a bonus of 100, less a step's cost."""
-    found = np.union1d(likely_codes(rewards, True), likely_codes(rewards[is_last], True))
+    found = np.union1d(
+        likely_codes(rewards, codes_only=True), likely_codes(rewards[is_last], codes_only=True)
+    )
     steps = np.unique(rewards[~is_last])
     is_bonus = np.isin(np.abs(found[:, None] - steps), 10.0 ** np.arange(1, 10)).any(1)
     return found[~is_bonus | np.isin(found, steps)]

@@ -10,7 +10,7 @@ import pandas as pd
 
 from .._tables.actions import ActionColumn, learn_actions, with_declared
 from .._tables.availability import is_available
-from .._tables.columns import flags, listed, pick, pick_each, plain, refuse
+from .._tables.columns import flags, listed, numbers, pick, pick_each, plain, refuse
 from .._tables.groups import Grouping, learn_groups
 from .._tables.labels import identities
 from .._tables.protocol import Course, Protocol, episode_codes
@@ -20,6 +20,7 @@ from .._tables.times import check_distinct, in_units, times
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError
 from . import _weights
+from ._codes import likely_codes, refuse_codes
 from ._endings import Endings
 from ._roles import Roles
 from ._states import Reader
@@ -65,6 +66,9 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     outcomes = rewards[kept]
     decisions = [roles.cells(frame, name)[kept] for name in roles.action_names(frame)]
     action_labels, actions = learn_actions(decisions)
+    for column in decisions:
+        if column.dtype.kind in "iuf" and column.name not in roles.real and roles.actions is None:
+            refuse_codes(column, values := numbers(column), likely_codes(values, codes_only=True))
     if roles.actions is not None:
         coded = pd.Series(actions, decisions[0].index, name=decisions[0].name)
         action_labels, actions = with_declared(action_labels, coded, roles.actions)

@@ -48,5 +48,5 @@ def arrays(datasets: Any) -> dict[str, Any]:
         "categorical": ["x0"] if is_discrete else [],
         # An environment says where it ends, and has no codes for missing values.
         "last_rows": "truncated",
-        "real": ["rewards", *(f"x{column}" for column in range(found["states"].shape[1]))],
+        "real": ["actions", "rewards", *(f"x{column}" for column in range(found["states"].shape[1]))],
     }

@@ -73,7 +73,7 @@ class Roles:
         if not self.state:
             raise DataError("The state has no columns. Name at least one, which may be a constant.")
         check_width(len(self.state))
-        for name in (*self.state, self.reward):
+        for name in (*self.state, self.reward, *self.real):
             pick(frame, name)
         if repeated := [name for name, count in Counter(self.state).items() if count > 1]:
             raise DataError(f"Column {repeated[0]!r} is in the state twice. Name it once.")
@@ -96,8 +96,6 @@ class Roles:
                 raise DataError(
                     f"missing names {name!r}, which is not a state, action, reward or group column."
                 )
-        if strangers := [name for name in self.real if name not in (*self.state, self.reward)]:
-            raise DataError(f"real names {strangers[0]!r}, which is not a state or reward column.")
         if self.last_rows not in (None, "terminal", "truncated"):
             raise ValueError(f"last_rows must be None, 'terminal' or 'truncated', not {self.last_rows!r}.")
         if self.impute not in (None, "median", "carry"):

@@ -107,8 +107,8 @@ class Transitions:
                 first takes the episode's last value, and adds an indicator of what was missing.
             missing: Values that mean missing in the state and the reward, such as [-999], or those of
                 each column, such as {"k": [-999, "hemolysed"]}. The model remembers them.
-            real: State or reward columns whose values are all meant, even those that look like codes for
-                missing, which are otherwise refused.
+            real: State, action or reward columns whose values are all meant, even those that look like codes
+                for missing, which are otherwise refused.
             scale_within_groups: State columns whose scale differs by group, as two drugs' doses do. Groups
                 then borrow from each other at equal z-scores. All that you give and see stays in your units.
             date_format: Of `time`, such as "%d/%m/%y", where it is in doubt.
@@ -119,7 +119,7 @@ class Transitions:
             time_unit: Discount by gamma for each such stretch of `time`, such as 7 or "7 days", and not for
                 each row. "step" accepts uneven gaps as they are.
             weight: Columns by their kind, "survey", "frequency" or "censoring", as in {"frequency": "n"}.
-                A column alone holds survey weights.
+                A column alone holds survey weights, and is refused if they could be counts.
             minimize: The outcome is a harm. The reward is then its negative, as are Q and all values.
             actions: All the labels that there are. Any other is refused.
             available: The column that lists the actions which each row could take, as in "wait|treat"; or, by

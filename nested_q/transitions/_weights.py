@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import pandas as pd
 
 from .._tables.columns import complete, listed, numbers, pick, refuse
 from .._utils.arrays import Array, Codes, Flags
-from ..errors import DataError, DataWarning
+from ..errors import DataError
 
 KINDS = ("survey", "frequency", "censoring")
 _MOST_ROWS = 10**7
@@ -21,7 +20,7 @@ Kinds = tuple[tuple[str, Hashable], ...]
 
 
 def as_kinds(given: Any, frame: pd.DataFrame) -> Kinds:
-    """A column alone holds survey weights, whose scale changes nothing."""
+    """A column alone holds survey weights, unless it could as well hold counts."""
     if given is None:
         return ()
     if isinstance(given, Mapping):
@@ -29,12 +28,10 @@ def as_kinds(given: Any, frame: pd.DataFrame) -> Kinds:
             raise ValueError(f"A kind of weight is one of {listed(KINDS)}, not {strangers[0]!r}.")
         return tuple(given.items())
     if ((values := numbers(pick(frame, given))) % 1 == 0).all() and (values > 1).any():
-        warnings.warn(
-            f"Column {given!r} holds whole numbers, and is read as survey weights. Say which kind is meant: "
+        raise DataError(
+            f"Column {given!r} holds whole numbers, which may be counts or survey weights. Give "
             f"weight={{'frequency': {given!r}}} (--weight frequency={given}) if they count patients, or "
-            "else 'survey'.",
-            DataWarning,
-            stacklevel=4,
+            "else 'survey'."
         )
     return (("survey", given),)
 

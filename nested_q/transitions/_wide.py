@@ -115,7 +115,7 @@ def _gains(
     for stage, column in given.items():
         # Once a code is part of a sum, from_frame cannot find it.
         hidden = gains[(stage >= last) & ~is_dropout & (totals != gains[:, stage]), stage]
-        codes = np.intersect1d(likely_codes(gains[:, stage], is_reward=True), hidden)
+        codes = np.intersect1d(likely_codes(gains[:, stage], codes_only=True), hidden)
         remedy = "If that means missing, make it blank. If it is real, add up the patient's rewards yourself."
         refuse_codes(column, gains[:, stage], codes, remedy)
     gains[patients, last] = totals

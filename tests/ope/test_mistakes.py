@@ -51,20 +51,42 @@ def test_the_probability_of_one_action_is_told_from_that_of_the_logged_one(name)
     options = {"policy": evenly(chances.shape[1]), "estimators": "wis"}
     named = "probability of action {} in every row" if chances.shape[1] == 2 else r"P\(treated\)"
     for action in (0, 1):
-        with pytest.warns(nq.EvaluationWarning, match=named.format(action)):
+        with pytest.raises(nq.DataError, match=named.format(action)):
             evaluate(data, behavior=chances[:, action], **options)
-    with pytest.warns(nq.EvaluationWarning, match="each column is that of its action"):
+    with pytest.raises(nq.DataError, match="each column is that of its action"):
         evaluate(data, behavior=chances[:, ::-1], **options)
 
 
 @allow_poor_overlap
 @pytest.mark.parametrize("name", LOGITS)
 @pytest.mark.parametrize("n", [40, 3000])
-def test_true_propensities_give_no_warning(name, n, recwarn):
+def test_true_propensities_are_accepted(name, n):
     data, chances = decisions(*LOGITS[name], n=n, seed=1)
-    for behavior in (chances, chances[np.arange(n), data.actions].round(2).clip(0.01)):
-        evaluate(data, evenly(chances.shape[1]), behavior, estimators="wis")
-    assert not [warning for warning in recwarn if "propensities" in str(warning.message)]
+    logged = chances[np.arange(n), data.actions].round(2).clip(0.01)
+    for behavior, used in ((chances, chances[np.arange(n), data.actions]), (logged, logged)):
+        found = evaluate(data, evenly(chances.shape[1]), behavior, estimators="wis")["value"].item()
+        assert found == pytest.approx(np.average(data.rewards, weights=1 / used))
+
+
+@pytest.mark.parametrize("name", ["confounded", "balanced", "30 to 70"])
+def test_the_probability_of_treatment_is_refused_in_a_small_table(name):
+    data, chances = decisions(*LOGITS[name], n=100)
+    with pytest.raises(nq.DataError, match="probability of action 1 in every row"):
+        nq.ope.assess(data, evenly(2), behavior=chances[:, 1])
+
+
+def test_a_trials_propensities_are_accepted_where_weights_undo_one_arms_dropout():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"id": range(2000), "t": 0, "x": rng.normal(size=2000), "a": np.arange(2000) % 2})
+    frame = frame.assign(r=frame["a"], w=1 + 1.5 * frame["a"])
+    roles = {"episode": "id", "time": "t", "state": "x", "action": "a", "reward": "r"}
+    data = nq.Transitions.from_frame(
+        frame[rng.random(2000) * frame["w"] < 1], weight={"censoring": "w"}, **roles
+    )
+    found = evaluate(data, evenly(2), np.full(len(data), 0.5), estimators="wis")
+    assert found["value"].item() == pytest.approx(0.5, abs=0.03)
+    with pytest.raises(nq.DataError, match="do not fit"):
+        evaluate(data, evenly(2), np.full(len(data), 0.9), estimators="wis")
 
 
 @pytest.mark.parametrize("has_next_state", [True, False])

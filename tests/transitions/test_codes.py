@@ -76,6 +76,13 @@ def test_a_states_slipped_decimal_point_or_negative_age_is_refused(kind, value):
     assert read(table(r=values)).rewards[0] == values[0]
 
 
+def test_an_unknown_dose_is_no_action():
+    frame = table(a=np.tile([0, 10, 20, 999], N // 4))
+    with pytest.raises(nq.DataError, match="'a' holds 999 in row 3"):
+        read(frame)
+    assert read(frame, real="a").action_labels == (0, 10, 20, 999)
+
+
 @pytest.mark.parametrize("kind", COLUMNS)
 def test_honest_columns_are_accepted(kind):
     columns = {f"x{seed}": COLUMNS[kind](np.random.default_rng(seed)) for seed in range(1000, 1020)}
