@@ -14,8 +14,9 @@ from ..transitions._transitions import take
 from ._behavior import Behavior
 from ._calibration import miscalibration
 
-_REFUTED, _FITS = 1e-3, 1e-2
-"""P-values. Below the first the given reading is refuted, and above the second a misreading explains why."""
+_REFUTED, _FITS, _BETTER = 1e-3, 1e-5, 10
+"""A p-value that refutes the given reading. A misreading explains that if its own is above the second, and
+this many times as large."""
 _LEAST_MEAN_INVERSE = 1.6
 """With two possible actions, inverse propensities average 2. A user's own model may be off by a fifth."""
 _MOST_ROWS = 20_000
@@ -41,17 +42,19 @@ def _of_one_action(data: Transitions, behavior: Behavior) -> str | None:
     rows = slice(None, None, -(-len(data) // _MOST_ROWS))
     states, given, is_second = data.states[rows], behavior.propensities[rows], data.actions[rows] == logged[1]
     inputs = Scaler.learn(data.schema.columns, states)(states)
-    if _fit(is_second, as_given := np.where(is_second, given, 1 - given), inputs) > _REFUTED:
+    as_given = np.where(is_second, given, 1 - given)
+    if (own := _fit(is_second, as_given, inputs)) > _REFUTED:
         return None
+    needed = max(_FITS, _BETTER * own)
     if behavior.probabilities is not None:
-        is_swapped = _fit(is_second, 1 - as_given, inputs) > _FITS
+        is_swapped = _fit(is_second, 1 - as_given, inputs) > needed
         return (
             "The propensities look swapped. Check that each column is that of its action."
             if is_swapped
             else None
         )
     fits = [_fit(is_second, chances, inputs) for chances in (1 - given, given)]
-    if max(fits) < _FITS:
+    if max(fits) < needed:
         inverses = 1 / given[given * (1 - given) > _LEAST_VARIANCE]
         if inverses.sum() >= _LEAST_MEAN_INVERSE * len(inverses):
             return None

@@ -104,7 +104,7 @@ class Endings:
         if self._carry_outcomes(rewards, is_open):
             ends = is_open
         else:
-            ends = is_open & ~self._is_early & self._marks_one_result(rewards, self.marked & kept)
+            ends = is_open & self._beside_marked_events(rewards, self.marked & kept)
             self._refuse_losing_most_rows(is_open)
         is_plain = self._is_only_at_ends or rewards[ends].all() or not self._is_early[ends].any()
         if ends.any() and (self.roles.terminal is not None or rewards[~self._is_last].any() or not is_plain):
@@ -162,11 +162,17 @@ class Endings:
         self._refuse_doubtful_ends(rewards, np.flatnonzero(is_open), gaps > _APART)
         return True
 
-    def _marks_one_result(self, rewards: Array, marked: Flags) -> bool:
-        """Whether only the last visit's deaths, say, are marked. Without its survivors, all would die."""
-        is_at_last_visit = self.roles.next_state is None and not self._is_early[marked].any()
-        is_result = marked.sum() >= _FEWEST_EVENTS and _stand_apart(rewards[marked], rewards[~self._is_last])
-        return bool(is_at_last_visit and is_result)
+    def _beside_marked_events(self, rewards: Array, marked: Flags) -> Flags:
+        """The last visit's rows, if only its deaths, say, are marked. Without its survivors all would die."""
+        events, earlier = rewards[marked], rewards[~self._is_last]
+        is_one_result = (
+            len(events) >= _FEWEST_EVENTS
+            and _stand_apart(events, earlier)
+            and np.ptp(events) <= 2 * np.ptp(earlier)
+        )
+        if not is_one_result or self.roles.next_state is not None or self._is_early[marked].any():
+            return np.zeros_like(marked)
+        return ~self._is_early & (self.steps >= self.steps[marked].min())
 
     def _refuse_doubtful_ends(self, rewards: Array, rows: Codes, is_outcome: Flags) -> None:
         """An episode that stops early with a reward like any step's may have been censored."""

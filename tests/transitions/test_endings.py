@@ -88,6 +88,13 @@ def test_survivors_end_too_where_only_deaths_are_marked(lengths, survival):
         assert_array_equal(read(frame, terminal="died").terminals, frame["last"])
 
 
+@pytest.mark.parametrize(("step", "outcome"), [(0, score), (0, lambda rng, a: 1.0), (2, score), (2, death)])
+def test_dropouts_that_are_left_unmarked_stay_truncated(step, outcome):
+    frame = visits(np.r_[[step + 1] * 30, EQUAL], zero, outcome)
+    frame.loc[frame["id"] < 30, ["r", "last"]] = 0.0, False
+    assert_array_equal(read(frame, terminal="last").terminals, frame["last"])
+
+
 def test_the_effect_on_a_last_outcome_is_found_without_a_terminal_column():
     model = nq.NFQI(HierarchicalLinear(), gamma=1, draws=16).fit(read(visits(np.full(600, 1), zero, score)))
     assert model.posterior([0.0]).contrast(1, 0).mean == pytest.approx(-1, abs=0.25)
