@@ -9,6 +9,7 @@ import numpy as np
 
 from .._tables.availability import OFFERING
 from .._tables.history import SUMMARIES
+from .._tables.protocol import Protocol
 from .._tables.schema import Schema
 from .._tables.state import StateColumn
 from ..approximators._coding import STAGE
@@ -61,12 +62,25 @@ def _of_numbers(subject: str, cuts: Sequence[Cut]) -> str:
     )
 
 
+def _visit_times(protocol: Protocol, visits: int) -> list[Any]:
+    """Of the first visits, as the time column holds them. Empty unless all patients have the same."""
+    is_own_clock = protocol.time_kind in (None, "numbers") and not protocol.from_entry
+    if not (times := list(protocol.visit_times)) or not is_own_clock or protocol.window or protocol.drifts:
+        return []
+    if protocol.spacing:
+        times += [times[-1] + protocol.spacing * more for more in range(1, visits - len(times) + 1)]
+    # Without the error of single precision, which the schedule allows for.
+    times = [float(f"{one:.6g}") if isinstance(one, float) and one % 1 else one for one in times]
+    return times if len(times) >= visits else []
+
+
 def _of_visits(cuts: Sequence[Cut], schema: Schema) -> str:
     """By the time column where each visit has one time, and else by number."""
-    times = schema.protocol.visit_times
     last = int(max(cut.value for cut in cuts))
-    subject = str(schema.protocol.time) if last <= len(times) else "the visit number"
-    labels = times if last <= len(times) else range(1, last + 1)
+    times = _visit_times(schema.protocol, last)
+    subject, labels = (
+        (schema.protocol.time, times) if times else ("the visit number", list(range(1, last + 1)))
+    )
     visits = np.arange(1.0, last + 2)
     own = visits[np.all([cut._replace(column=0).holds(visits[:, None]) for cut in cuts], axis=0)].astype(int)
     if len(own) == 1 and own[0] <= last:

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -205,8 +204,8 @@ def test_a_first_split_finds_the_categories_in_which_another_column_matters_alik
 
 
 def test_derived_columns_and_the_stage_are_worded_in_the_tables_terms():
-    frame = pd.DataFrame({"id": np.arange(4).repeat(3), "week": [0, 4, 12] * 4, "k": [4, np.nan, 5] * 4})
-    frame = frame.assign(dose=["low", "high"] * 6, offer="low|high", r=0.0)
+    frame = pd.DataFrame({"id": np.arange(6).repeat(3), "week": [0, 4, 12] * 6, "k": [4, np.nan, 5] * 6})
+    frame = frame.assign(dose=["low", "high"] * 9, offer="low|high", r=0.0)
     roles = {"episode": "id", "time": "week", "state": "k", "action": "dose", "reward": "r"}
     data = nq.Transitions.from_frame(
         frame, **roles, impute="carry", available="offer", lags={"k": [2, "max"], "dose": 1}
@@ -228,5 +227,24 @@ def test_derived_columns_and_the_stage_are_worded_in_the_tables_terms():
         ("(stage)", ">", 2.0, "week > 4"),
     ]:
         assert condition((Cut(schema.names.index(name), comparison, value),), schema) == expected
-    untimed = replace(schema, protocol=replace(schema.protocol, visit_times=()))
-    assert condition((Cut(len(schema.columns) - 1, ">", 2.0),), untimed) == "the visit number > 2"
+
+
+@pytest.mark.filterwarnings("ignore::nested_q.DataWarning")
+@pytest.mark.parametrize(
+    ("times", "expected"),
+    [
+        (np.tile([0, 7, 14, 21], 20), "day > 14"),
+        (np.tile(np.float32([0, 0.1, 0.2, 0.3]), 20), "day > 0.2"),
+        (
+            pd.Categorical.from_codes([0, 1, 2, 3] * 20, ["entry", "day 3", "week 1", "exit"], True),
+            "day > week 1",
+        ),
+        (np.tile([0, 7, 14, 21], 20) + np.arange(80) % 3, "the visit number > 3"),
+        (np.tile([0, 7, 14, 21], 20) + np.arange(20).repeat(4) * 10, "the visit number > 3"),
+        (np.tile(pd.date_range("2020-01-01", periods=4), 20), "the visit number > 3"),
+    ],
+)
+def test_the_stage_is_worded_by_a_time_only_where_that_is_every_patients(times, expected):
+    frame = pd.DataFrame({"id": np.arange(20).repeat(4), "day": times, "x": 0.0, "a": 0, "r": 0.0})
+    data = nq.Transitions.from_frame(frame, episode="id", time="day", state="x", action="a", reward="r")
+    assert condition((Cut(1, ">", 3.0),), with_stages(data).schema) == expected

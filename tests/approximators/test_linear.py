@@ -63,7 +63,7 @@ def test_nuts_reports_diagnostics_of_the_regression_and_agrees():
 
 
 def test_exported_coefficients_are_per_standard_deviation_and_rebuild_q():
-    frame = trial_table(200)
+    frame = trial_table(200).assign(left=False)  # Or the week would predict the ending, and join the state.
     frame["level"] *= 50
     model = nq.NFQI(HierarchicalLinear(), gamma=0.5).fit(trial(frame, state="level"))
     posterior = model.to_arviz().posterior
