@@ -44,11 +44,25 @@ _MOST_SEARCHED = 32
 took three quarters of a fit."""
 
 
+_FEW_SUBJECTS = 100
+"""Up to this many, a node that too few subjects fill also takes the rows that chose its splits. Without
+that, a group of ten has no splits. Set on benchmarks.calibration."""
+
+
+class Members(NamedTuple):
+    """Of each cell, which is a leaf and an arm."""
+
+    rows: Tensor
+    starts: Tensor
+
+
 class TreeSettings(NamedTuple):
     trees_per_draw: int
     min_samples_leaf: int
     max_features: float
     max_samples: int
+    grids: list[NDArray[np.float64]]
+    """For the thresholds."""
 
 
 def by_block(nodes: Tensor) -> Tensor:
@@ -86,6 +100,8 @@ class ForestTerm:
         else:
             self._prior = _shrinkage.GROUP_LEVEL if holds_level else _shrinkage.GROUP_ACTIONS
         _, self.clusters = np.unique(design.clusters[self.rows], return_inverse=True)
+        subjects, codes = np.unique(design.subjects, return_inverse=True)
+        self._subjects, self._n_subjects = codes[self.rows], len(subjects)
         self.bootstrap = bootstrap[:, self.rows]
         self.fitted: Tensor | None = None
         self.shift: Tensor | float = 0.0
@@ -135,7 +151,7 @@ class ForestTerm:
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             fitted = list(pool.map(fit, splitting, rng.integers(2**32, size=len(splitting)).tolist()))
-        self.trees = Trees.freeze(fitted, device)
+        self.trees = Trees.freeze(fitted, forest.grids, device)
         self.hierarchy = Hierarchy(self.trees)
         splits = by_block(torch.as_tensor(splitting, device=device))
         self._index(splits)
@@ -164,7 +180,7 @@ class ForestTerm:
         return shrinkages
 
     def _index(self, splitting: Tensor) -> None:
-        """`bags` lists each row's cells, and `members` each cell's rows, but none that chose splits."""
+        """`bags` lists each row's cells. A node has a value of its own only if enough subjects fill it."""
         leaves = in_spans(
             lambda inputs: by_block(self.trees.leaves(inputs)),
             self.inputs,
@@ -172,28 +188,51 @@ class ForestTerm:
             torch.int32,
         )
         self.bags = leaves.mul_(self.n_arms).add_(self.arms[:, None].int())
+        self._filling, self._spare = self._members(~splitting), None
+        self._has_own_value = self._are_shared(self._filling)
+        if len(np.unique(self._subjects)) <= _FEW_SUBJECTS:
+            everyone = self._members(torch.ones_like(splitting))
+            self._is_honest, self._has_own_value = self._has_own_value, self._are_shared(everyone)
+            self._spare = everyone
+
+    def _members(self, chosen: Tensor) -> Members:
         size = self.bags.numel()
         starts = np.arange(0, size + 1, self.bags.shape[2], dtype=np.int32 if size < 2**31 else np.int64)
         by_row = csr_array(
-            ((~splitting).flatten().cpu().numpy(), self.bags.flatten().cpu().numpy(), starts),
+            (chosen.flatten().cpu().numpy(), self.bags.flatten().cpu().numpy(), starts),
             shape=(len(starts) - 1, self.hierarchy.n_nodes * self.n_arms),
         )
         by_cell = by_row.tocsc()
         by_cell.eliminate_zeros()
-        self.members, self.offsets = (
-            torch.as_tensor(index, device=leaves.device) for index in (by_cell.indices, by_cell.indptr[:-1])
+        return Members(
+            *(torch.as_tensor(one, device=chosen.device) for one in (by_cell.indices, by_cell.indptr[:-1]))
         )
 
-    def _sums(self, values: Tensor) -> Tensor:
-        """(node, arm, draw in block) sums over the rows that fill each tree."""
-        sums = embedding_bag(self.members, values.flatten(0, 1), self.offsets, mode="sum")
-        by_arm = self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
+    def _are_shared(self, members: Members) -> Tensor:
+        """(node, arm, 1)"""
+        rows, starts = (one.cpu().numpy() for one in members)
+        cells = np.arange(len(starts), dtype=np.int32).repeat(np.diff(starts, append=len(rows)))
+        subjects = self._subjects.take(rows, mode="wrap")
+        are_shared = self.hierarchy.are_shared(cells, subjects, self.n_arms, self._n_subjects)
+        return are_shared.to(members.rows.device)[:, :, None]
+
+    def _sums(self, values: Tensor, honest: bool = False) -> Tensor:
+        """(node, arm, draw in block) sums over the rows that fill each tree; 0 where too few subjects do."""
+
+        def over(members: Members) -> Tensor:
+            sums = embedding_bag(members.rows, values.flatten(0, 1), members.starts, mode="sum")
+            return self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
+
+        by_arm = over(self._filling)
+        if self._spare and not honest:
+            by_arm = by_arm.where(self._is_honest, over(self._spare))
+        by_arm.mul_(self._has_own_value)
         return by_arm if self._smoother is None else self._smoother @ by_arm
 
     def _held_out_errors(self, targets: Tensor, splitting: Tensor) -> Tensor:
         """(row, root is free × shrinkage) errors of the trees whose leaves the row did not fill."""
         moments = torch.stack([self.weights * targets, self.weights], dim=1)
-        sums, sizes = self._sums(moments.repeat(BLOCKS, 1, 1)).split(1, dim=2)
+        sums, sizes = self._sums(moments.repeat(BLOCKS, 1, 1), honest=True).split(1, dim=2)
         shrinkage = targets.new_tensor(_shrinkage.SHRINKAGES).repeat(self.hierarchy.n_nodes, 1, 2)
         shrinkage[self.hierarchy.roots, :, len(_shrinkage.SHRINKAGES) :] = _NO_SHRINKAGE
         values = self.hierarchy.pass_down(sums / (sizes + shrinkage), shrinkage / (sizes + shrinkage))

@@ -10,8 +10,12 @@ References:
 from __future__ import annotations
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
+from sklearn.metrics import pairwise_distances_argmin
+
+from ._blocks import distinct_rows
 
 Array, Codes = NDArray[np.float64], NDArray[np.int64]
 
@@ -85,17 +89,58 @@ def means(points: Array, cells: Codes) -> Array:
 def pooled(points: Array, cells: Codes, subjects: Codes) -> Codes:
     """(row,) cells whose `means` may be kept: one with too few subjects joins its nearest, smallest first."""
     cells, subjects = np.unique(cells, return_inverse=True)[1], counted(subjects)
-    centres, sizes, joined = means(points, cells), np.bincount(cells), np.arange(cells.max() + 1)
+    middles, sizes, joined = means(points, cells), np.bincount(cells), np.arange(cells.max() + 1)
     of_cell, owners = _pairs(cells, subjects)
     counts = np.bincount(of_cell).astype(float)
     members = [set(own[:FEWEST_SUBJECTS]) for own in np.split(owners, counts.cumsum()[:-1].astype(int))]
     while counts.min() < FEWEST_SUBJECTS and np.isfinite(counts).sum() > 1:
         small = counts.argmin()
         counts[small] = np.inf
-        distances = ((centres - centres[small]) ** 2).sum(1)
+        distances = ((middles - middles[small]) ** 2).sum(1)
         near = np.where(np.isfinite(counts), distances, np.inf).argmin()
         sizes[near] += sizes[small]
-        centres[near] += (centres[small] - centres[near]) * sizes[small] / sizes[near]
+        middles[near] += (middles[small] - middles[near]) * sizes[small] / sizes[near]
         members[near] |= members[small]
         counts[near], joined[joined == small] = len(members[near]), near
     return np.unique(joined, return_inverse=True)[1][cells]
+
+
+def impersonal(inputs: Array, subjects: Codes) -> Array:
+    """Centred inputs. With too few subjects, 0 in a column that is fixed for each, as no mean hides it."""
+    _, first, codes = np.unique(subjects, return_index=True, return_inverse=True)
+    return inputs if len(first) >= FEWEST_SUBJECTS else inputs * (inputs != inputs[first][codes]).any(0)
+
+
+def _common_states(inputs: Array, subjects: Codes) -> tuple[Codes, NDArray[np.bool_]]:
+    """A row for each state that enough subjects have been in, and whether each row is in such a state."""
+    first, place = distinct_rows(torch.as_tensor(inputs, device="cpu"))
+    is_common = count_subjects(place, counted(subjects)) >= FEWEST_SUBJECTS
+    return first[is_common], is_common[place]
+
+
+def centres(inputs: Array, cells: Codes, subjects: Codes) -> Array:
+    """Of `pooled` cells. A plain mean would give away the one value or row that differs from the rest."""
+    inputs, subjects = impersonal(inputs, subjects), counted(subjects)
+    is_common, n_cells = _common_states(inputs, subjects)[1], cells.max() + 1
+    hides_them = count_subjects(cells[~is_common], subjects[~is_common], n_cells) >= FEWEST_SUBJECTS
+    rows = is_common | (hides_them | (np.bincount(cells, is_common) == 0))[cells]
+    return means(blurred(inputs, subjects)[rows], cells[rows])
+
+
+def stand_ins(inputs: Array, subjects: Codes, fewest: int, most: int, rng: np.random.Generator) -> Array:
+    """Points that cover the inputs, in random order: the common states, and centres of the other rows.
+
+    Where those are under `fewest`, the rest are drawn around the centres, with their cells' spread.
+    """
+    inputs, subjects = impersonal(inputs, subjects), counted(subjects)
+    common, is_common = _common_states(inputs, subjects)
+    points, rows = inputs[common], rng.permutation(np.flatnonzero(~is_common))[: FEWEST_SUBJECTS * most]
+    if len(np.unique(subjects[rows])) >= FEWEST_SUBJECTS or not len(common):
+        rare, owners = inputs[rows], subjects[rows]
+        seeds = rare[: -(-len(rare) // FEWEST_SUBJECTS)]
+        cells = pooled(rare, pairwise_distances_argmin(rare, seeds), owners)
+        middles = centres(rare, cells, owners)
+        spreads = np.sqrt(means((blurred(rare, owners) - middles[cells]) ** 2, cells))
+        around = np.arange(max(0, fewest - len(points) - len(middles))) % len(middles)
+        points = np.r_[points, middles, rng.normal(middles[around], spreads[around])]
+    return rng.permutation(points)[:most]

@@ -13,6 +13,25 @@ from numpy.typing import NDArray
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 
+from ._sharing import FEWEST_SUBJECTS, Array, Codes, impersonal, shared_values
+
+_GRID_ROWS = 20_000
+"""Far more than any tree is grown on."""
+
+
+def threshold_grids(inputs: Array, subjects: Codes) -> list[Array]:
+    """For each input, the values between which a tree may split."""
+    rows = slice(None, None, 1 + len(inputs) // _GRID_ROWS)
+    return [shared_values(column, subjects[rows]) for column in impersonal(inputs[rows], subjects[rows]).T]
+
+
+def _move_thresholds(tree: Any, grids: Sequence[Array]) -> None:
+    """In place, to the middle of a gap in the grid. scikit-learn's lie midway between two logged values."""
+    for feature in np.unique(tree.feature[tree.feature >= 0]):
+        grid, nodes = grids[feature], tree.feature == feature
+        above = np.searchsorted(grid[:-1], tree.threshold[nodes], "right").clip(min(1, len(grid) - 1))
+        tree.threshold[nodes] = (grid[above - 1] + grid[above]) / 2
+
 
 @dataclass(frozen=True)
 class Trees:
@@ -28,8 +47,12 @@ class Trees:
     """During a fit, scikit-learn's own trees, which are quicker on a CPU, with their nodes' numbers here."""
 
     @classmethod
-    def freeze(cls, fitted: Sequence[DecisionTreeRegressor], device: torch.device) -> Trees:
+    def freeze(
+        cls, fitted: Sequence[DecisionTreeRegressor], grids: Sequence[Array], device: torch.device
+    ) -> Trees:
         trees = [estimator.tree_ for estimator in fitted]
+        for tree in trees:
+            _move_thresholds(tree, grids)
         sizes = np.array([tree.node_count for tree in trees])
         roots = np.cumsum(sizes) - sizes
         children = np.concatenate([np.c_[tree.children_left, tree.children_right] for tree in trees])
@@ -89,6 +112,23 @@ class Hierarchy:
             pairs = own[children].unflatten(0, (-1, 2))
             pairs.addcmul_(inherited[children].unflatten(0, (-1, 2)), own.index_select(0, parents)[:, None])
         return own
+
+    def are_shared(self, cells: Codes, subjects: Codes, n_arms: int, n_subjects: int) -> Tensor:
+        """(node, arm) whether enough subjects fill it for a value of its own. A root always has one.
+
+        Args:
+            cells, subjects: Of each row that fills a tree: its leaf × `n_arms` + its arm, and whose it is.
+            n_subjects: In all. Half of them fill a tree, so a tiny table must make do with fewer.
+        """
+        # Sets of subjects as 64 bits. Two may share a bit, which only undercounts.
+        bits = np.zeros(self.n_nodes * n_arms, np.uint64)
+        np.bitwise_or.at(bits, cells, np.uint64(1) << (subjects % 64).astype(np.uint64))
+        sets = bits.reshape(-1, n_arms)
+        for parents, children in reversed(self.steps):
+            sets[parents.cpu().numpy()] = sets[children][0::2] | sets[children][1::2]
+        is_shared = np.bitwise_count(sets) >= min(FEWEST_SUBJECTS, n_subjects // 2)
+        is_shared[self.roots] = True
+        return torch.as_tensor(is_shared, device="cpu")
 
     def tree_of_node(self, device: torch.device) -> Tensor:
         tree = torch.arange(self.n_nodes, device=device)

@@ -15,8 +15,6 @@ from sklearn.base import BaseEstimator, clone
 from torch import Tensor
 
 from ._actions import ActionBasis, ActionColumn
-from ._checks import require_choice as require_choice
-from ._checks import require_counts as require_counts
 from ._coding import Coding
 
 

@@ -14,7 +14,7 @@ from ._cell_noise import CellNoise, by_row
 from ._checks import require_counts
 from ._forest_term import BLOCKS, ForestTerm, TreeSettings, average, by_block
 from ._resampling import bootstrap_weights, device_generator, location_and_scale
-from ._trees import Trees
+from ._trees import Trees, threshold_grids
 from .base import Approximator, Design, Size
 
 _SETTLING_SWEEPS = 3
@@ -91,6 +91,7 @@ class RandomForest(Approximator):
         if not isinstance(self.max_features, float) or not 0 < self.max_features <= 1:
             raise ValueError(f"max_features must be a float in (0, 1], not {self.max_features!r}.")
         self._design, self._rng = design, rng
+        self._grids = threshold_grids(design.inputs.cpu().numpy(), design.subjects)
         by_cluster = to_blocks(bootstrap_weights(design.noise).float(), BLOCKS).mT.contiguous()
         clusters = torch.as_tensor(design.clusters, device=by_cluster.device)
         bootstrap = by_cluster.index_select(1, clusters).mul_(design.weights[:, None].float())
@@ -133,7 +134,7 @@ class RandomForest(Approximator):
 
     def _regrow(self, batch: list[str], unseen: Tensor, final: bool) -> None:
         settings = TreeSettings(
-            self.trees_per_draw, self.min_samples_leaf, self.max_features, self.max_samples
+            self.trees_per_draw, self.min_samples_leaf, self.max_features, self.max_samples, self._grids
         )
         evidence = []
         for name in batch:

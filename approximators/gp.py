@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from ._blocks import distinct_rows, in_spans, per_draw
+from ._blocks import in_spans, per_draw
 from ._checks import require_counts
 from ._gaussian import inference
 from ._gaussian.cholesky import Scales
@@ -26,6 +26,7 @@ from ._gaussian.tuning import ScaleTuner, affordable_samples, standardized
 from ._given_kernel import GivenKernel
 from ._kernels import SMOOTHNESS, WIDTH, Kernel, NamedKernel, pivots
 from ._resampling import device_generator
+from ._sharing import stand_ins
 from .base import Approximator, Design, Size
 
 _SEARCH_ROWS = 2048
@@ -49,8 +50,9 @@ class GaussianProcess(Approximator):
             which is copied. Its priors and constraints hold, a parameter without a prior gets a weak one
             around its start, and one with `requires_grad=False` stays fixed. It is divided by its mean
             variance at the logged states, so a `ScaleKernel` matters only as a weight within a sum.
-        inducing_points: The most states that the posterior is built on. With no more distinct
-            states than this the process is exact; beyond, a pivoted Cholesky picks them.
+        inducing_points: The most points that the posterior is built on. A pivoted Cholesky picks them
+            among the states that five subjects share, and summaries of the other rows. The process is exact
+            if all states are so shared and are no more than this.
         priors: Pyro distributions for any of "group_scale", "shared_scale" and "noise", in the reward's
             units, and for "noise_ratio".
         robust: Take the noise from the residuals, instead of assuming that it is Gaussian.
@@ -128,8 +130,8 @@ class GaussianProcess(Approximator):
     def resume(self, design: Design, rng: np.random.Generator) -> None:
         self._design, self._rng = design, rng
         self._search, self._search_rows = design.subsample(_SEARCH_ROWS, rng)
-        chosen = rng.permutation(distinct_rows(design.inputs)[0])[: max(_CANDIDATES, self.inducing_points)]
-        self._candidates = design.inputs[torch.as_tensor(chosen, device=design.inputs.device)]
+        sizes = self.inducing_points, max(_CANDIDATES, self.inducing_points)
+        self._candidates = design.tensor(stand_ins(design.inputs.cpu().numpy(), design.subjects, *sizes, rng))
 
     @torch.no_grad()
     def _choose_inducing_points(self) -> None:

@@ -23,6 +23,7 @@ from ._gaussian.tuning import ScaleTuner, affordable_samples, standardized
 from ._given_network import GivenNetwork
 from ._modules import copy_module
 from ._networks import ACTIVATIONS, Network, Trainer, heads
+from ._sharing import impersonal
 from .base import Approximator, Design, Size
 
 _HIDDEN = (32, 32)
@@ -170,16 +171,16 @@ class BayesianNeural(Approximator):
     def _hidden_weights(self, number: int, dtype: torch.dtype) -> Tensor:
         return self._state[f"body_{number}"].to(dtype)
 
-    def _reader(self, last: int, dtype: torch.dtype = torch.float64) -> Callable[[Tensor], Tensor]:
-        """What a last layer reads: the inputs, the first and the `last` network's hidden units, and waves.
+    def _reader(self, dtype: torch.dtype = torch.float64) -> Callable[[Tensor], Tensor]:
+        """What a last layer reads: the inputs, both networks' hidden units, and waves.
 
         The weights' prior prunes weak effects from a network, straight or curved, and the last layer must
         still allow for them.
         """
-        layers = {n: self._networks[n].layers(self._hidden_weights(n, dtype)) for n in sorted({0, last})}
+        layers = [net.layers(self._hidden_weights(n, dtype)) for n, net in enumerate(self._networks)]
 
         def read(inputs: Tensor) -> Tensor:
-            hidden = [self._networks[number].hidden(own, inputs) for number, own in layers.items()]
+            hidden = [net.hidden(own, inputs) for net, own in zip(self._networks, layers, strict=True)]
             if "frequencies" in self._state:
                 angles = inputs @ self._state["frequencies"].to(dtype)
                 hidden.append(torch.cat([angles.cos(), angles.sin()], dim=2) * self._state["amplitude"])
@@ -187,23 +188,21 @@ class BayesianNeural(Approximator):
 
         return read
 
-    def _last_network(self, component: int) -> int:
-        """In a file of format 1 each group has a network of its own, which g_s does not read."""
-        return len(self._networks) - 1 if "shape" in self._state else component
-
-    def _featurizer(self, last: int, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    def _featurizer(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         """From inputs to (member, state, feature)."""
-        read = self._reader(last, dtype)
-        mean, inverse_scale = (self._state[f"{name}_{last}"].to(dtype) for name in ("mean", "gain"))
+        read = self._reader(dtype)
+        mean, inverse_scale = (self._state[name].to(dtype) for name in ("mean", "gain"))
         return lambda inputs: with_intercept((read(inputs.to(dtype)) - mean).mul_(inverse_scale))
 
     def _training_features(self) -> Tensor:
-        inputs, precision, last = self._design.inputs, self._design.precision, self._last_network(0)
-        hidden = self._reader(last)(inputs[:: 1 + len(inputs) // _SCALING_ROWS])
+        inputs, precision = self._design.inputs, self._design.precision
+        rows = slice(None, None, 1 + len(inputs) // _SCALING_ROWS)
+        sample = impersonal(inputs[rows].cpu().numpy(), self._design.subjects[rows])
+        hidden = self._reader()(self._design.tensor(sample))
         mean = hidden.mean(1, keepdim=True)
         variance = (hidden - mean).square().sum(2, keepdim=True).mean(1, keepdim=True)
-        self._state[f"mean_{last}"], self._state[f"gain_{last}"] = mean, (variance + 1e-4).rsqrt()
-        return in_spans(self._featurizer(last, precision), inputs, self.bodies * hidden.shape[2], precision)
+        self._state["mean"], self._state["gain"] = mean, (variance + 1e-4).rsqrt()
+        return in_spans(self._featurizer(precision), inputs, self.bodies * hidden.shape[2], precision)
 
     def _shares(self, targets: Tensor) -> Tensor:
         low, high = self._state["bounds"]
@@ -313,16 +312,10 @@ class BayesianNeural(Approximator):
         step = 1 / torch.maximum(stiffness, squared_move.amax(1).sqrt() / _MAX_LOGIT_STEP).clamp_min(1)
         return torch.lerp(old, new, step[:, None, None].double())
 
-    def _binder(self, component: int, dtype: torch.dtype) -> Callable[[Tensor], Callable[[], Tensor]]:
-        needed = {0, component} if "bounds" in self._state else {component}
-        featurizers = {last: self._featurizer(last, dtype) for last in map(self._last_network, needed)}
-        return lambda inputs: self._bind_features({n: f(inputs) for n, f in featurizers.items()}, component)
-
-    def _bind_features(self, features: dict[int, Tensor], component: int) -> Callable[[], Tensor]:
+    def _bind_features(self, features: Tensor, component: int) -> Callable[[], Tensor]:
         def output(c: int) -> Tensor:
-            own = features[self._last_network(c)]
-            layer = self._state[f"last_{c}"].to(own.dtype)
-            values = torch.bmm(layer.flatten(1, 2), own.mT).unflatten(1, layer.shape[1:3])
+            layer = self._state[f"last_{c}"].to(features.dtype)
+            values = torch.bmm(layer.flatten(1, 2), features.mT).unflatten(1, layer.shape[1:3])
             return from_blocks(values, self._n_draws).transpose(1, 2)
 
         def through_link() -> Tensor:
@@ -335,23 +328,19 @@ class BayesianNeural(Approximator):
         return through_link if "bounds" in self._state else lambda: output(component)
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        return self._binder(component, inputs.dtype)(inputs)
+        return self._bind_features(self._featurizer(inputs.dtype)(inputs), component)
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()
 
     def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
-        bind = self._binder(component, torch.float64)
-        return lambda inputs: bind(inputs)().mean(0)
+        featurize = self._featurizer(torch.float64)
+        return lambda inputs: self._bind_features(featurize(inputs), component)().mean(0)
 
     def get_state(self) -> dict[str, Tensor]:
         return dict(self._state)
 
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._state = dict(state)
-        if "shape" in state:
-            self._n_draws, n_inputs, *n_outputs = state["shape"].tolist()
-        else:
-            self._n_draws, n_inputs, n_actions, n_groups = state["sizes"].tolist()
-            n_outputs = [1 + n_actions] * n_groups
+        self._n_draws, n_inputs, *n_outputs = state["shape"].tolist()
         self._make_networks(n_inputs, n_outputs)

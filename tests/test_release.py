@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: the surface may grow, but nothing in it may move."""
+"""A program that follows a release's user docs keeps working: what they show may grow, but not move."""
 
 import importlib
 import inspect
@@ -12,6 +12,8 @@ from surface import arguments, commands, members
 from nested_q.cli import main
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("tests/fixtures/surface/*.json")}
+NEW_DEFAULTS = {"gamma", "--gamma"}
+"""CHANGELOG.md gives the upgrade step for each."""
 
 
 def released(part):
@@ -32,7 +34,7 @@ def broken_calls(before, now):
         new_position, new_kind, new_default = by_name.pop(name)
         if kind != "KEYWORD_ONLY" and (new_position, new_kind) != (position, kind):
             yield f"{name} has moved"
-        if default is not None and new_default != default:
+        if default is not None and new_default != default and name not in NEW_DEFAULTS:
             yield f"{name} has another default"
     for name, (_, kind, default) in by_name.items():
         if default is None and not kind.startswith("VAR"):
@@ -62,7 +64,8 @@ def test_commands_and_flags_stay(path, before):
     assert now["positional"] == before["positional"]
     for flag, old in before["flags"].items():
         new = now["flags"][flag]
-        assert (new["nargs"], new["default"]) == (old["nargs"], old["default"]), flag
+        assert new["nargs"] == old["nargs"], flag
+        assert new["default"] == old["default"] or flag in NEW_DEFAULTS, flag
         assert new["required"] <= old["required"], flag
         assert new["multiple"] >= old["multiple"], flag
         assert not new["choices"] or set(new["choices"]) >= set(old["choices"]), flag

@@ -8,8 +8,11 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
+from .._tables.schema import Scaler
 from .._utils.arrays import Array, Codes
-from .._utils.clustering import MOST_CLUSTERS, k_means, means, nearest
+from .._utils.clustering import MOST_CLUSTERS, k_means, nearest
+from ..approximators._sharing import centres as shared_centres
+from ..approximators._sharing import means, pooled, stand_ins
 from .representation import Coded, Representation, Steps, indicators, least_squares
 from .warping import warped
 
@@ -29,6 +32,23 @@ class Anchors(NamedTuple):
     coded: Coded
     kind: str
     """One of "repeated" states, "clusters" of them, or a "grid" between whose points Q is smooth."""
+    steps: Steps
+
+    def kept_positions(self, scaler: Scaler) -> Array:
+        """Where a fitted model keeps its table, since an anchor may be one patient's state."""
+        steps, goes_on = self.steps, self.steps.goes_on
+        seen, subjects, cells = (
+            np.r_[now, following[goes_on]]
+            for now, following in (
+                (steps.states, steps.next_states),
+                (steps.owners,) * 2,
+                (self.of_state, self.of_next),
+            )
+        )
+        positions = warped(scaler(seen), self.warps) @ self.metric
+        if self.kind == "repeated":
+            return stand_ins(positions, subjects, len(self.states), MOST_CLUSTERS, np.random.default_rng(0))
+        return shared_centres(positions, pooled(positions, cells, subjects), subjects)
 
     def of_steps(self, steps: Steps, representation: Representation) -> tuple[Coded, Coded]:
         """The rows' states and next states, as the model is to see them."""
@@ -102,7 +122,7 @@ def choose(steps: Steps, representation: Representation, centres: Array, rng: np
 
     def anchored(states: Array, metric: Array, cells: Codes, kind: str) -> Anchors:
         of_rows, coded = (cells[:n_rows], cells[n_rows:]), representation(states)
-        anchors = Anchors(states, representation.warps, metric, *of_rows, coded, kind)
+        anchors = Anchors(states, representation.warps, metric, *of_rows, coded, kind, steps)
         if kind == "grid" or not representation.is_reduced:
             return anchors
         return anchors._replace(coded=Coded(anchors.coded.codes, _sharpened(steps, representation, anchors)))

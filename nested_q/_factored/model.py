@@ -39,6 +39,7 @@ class FactoredModel(Approximator):
     method = "posterior draws of a factored model of the transitions"
 
     _state: dict[str, Tensor]
+    _kept: Tensor | None
 
     def lay_out(self, anchors: Anchors, q: QFunction) -> None:
         """Before `prepare`: the states at which the table has its entries."""
@@ -48,6 +49,7 @@ class FactoredModel(Approximator):
         if anchors.warps[1].any():
             arrays["warps"] = anchors.warps
         self.set_state({name: q.tensor(array) for name, array in arrays.items()})
+        self._kept = q.tensor(anchors.kept_positions(q.scaler))
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
         if not hasattr(self, "_state"):
@@ -63,11 +65,9 @@ class FactoredModel(Approximator):
         shared = tables[:1] if self._has_background else tables.mean(0, keepdim=True)
         self._state["tables"] = torch.cat([shared, tables[int(self._has_background) :] - shared]).contiguous()
 
-    def _neighbours(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def _neighbours(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """(state, neighbour) anchors, and weights that are exact at an anchor and nearly so for a plane."""
-        if "warps" in self._state:
-            inputs = warped(inputs, self._state["warps"])
-        anchors, positions = self._state["positions"], inputs @ self._state["metric"]
+        anchors = self._state["positions"]
         nearest = torch.cdist(positions, anchors).topk(self._count, largest=False).indices
         offsets = anchors[nearest] - positions[:, None]
         products = offsets @ offsets.mT
@@ -76,7 +76,12 @@ class FactoredModel(Approximator):
         return nearest, weights / weights.sum(1, keepdim=True)
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
-        nearest, weights = self._neighbours(inputs)
+        if "warps" in self._state:
+            inputs = warped(inputs, self._state["warps"])
+        return self._bind_positions(inputs @ self._state["metric"], component)
+
+    def _bind_positions(self, positions: Tensor, component: int) -> Callable[[], Tensor]:
+        nearest, weights = self._neighbours(positions)
 
         def predict() -> Tensor:
             table = self._state["tables"][component]
@@ -89,7 +94,12 @@ class FactoredModel(Approximator):
         return self.bind(inputs, component)()
 
     def get_state(self) -> dict[str, Tensor]:
-        return self._state
+        """The solved table, read off at positions that each stand for several subjects."""
+        if (kept := self._kept) is None:
+            return self._state
+        tables = [self._bind_positions(kept, n)().transpose(0, 1) for n in range(len(self._state["tables"]))]
+        neighbours = self._state["neighbours"].clamp_max(len(kept))
+        return self._state | {"positions": kept, "tables": torch.stack(tables), "neighbours": neighbours}
 
     def set_state(self, state: dict[str, Tensor]) -> None:
-        self._state, self._count = dict(state), int(state["neighbours"])
+        self._state, self._count, self._kept = dict(state), int(state["neighbours"]), None

@@ -45,12 +45,27 @@ class Steps(NamedTuple):
     rewards: Array
     goes_on: Flags
     clusters: Codes
+    subjects: Codes | None = None
+    """Where they are not the clusters."""
+
+    @property
+    def owners(self) -> Codes:
+        return self.clusters if self.subjects is None else self.subjects
 
     @classmethod
     def of(cls, rows: Rows, phase: Phase, units: Units) -> Steps:
         now, following = (units.to_background(s, rows.groups) for s in (rows.states, rows.next_states))
         rewards, goes_on = rows.rewards[:, 0], rows.continues[:, 0] > 0
-        return cls(now, rows.actions, rows.fitted_as(phase), following, rewards, goes_on, rows.clusters)
+        return cls(
+            now,
+            rows.actions,
+            rows.fitted_as(phase),
+            following,
+            rewards,
+            goes_on,
+            rows.clusters,
+            rows.subjects,
+        )
 
 
 def indicators(codes: Codes, n_levels: int) -> Array:
@@ -193,7 +208,7 @@ def learn(steps: Steps, scaler: Scaler) -> Representation:
     levels = [values[column] for column in discrete]
     column_of_input = np.repeat(np.arange(len(values)), [len(c.indicated) or 1 for c in scaler.columns])
 
-    warps = learn_warps(scaler(steps.states), ~is_discrete[column_of_input])
+    warps = learn_warps(scaler(steps.states), ~is_discrete[column_of_input], steps.owners)
     inputs, next_inputs = (warped(scaler(states), warps) for states in (steps.states, steps.next_states))
     one_hot, next_one_hot = np.split(_one_hot(codes := _codes(seen, discrete, levels), levels), 2)
     outcomes = np.c_[steps.rewards, steps.goes_on] - [steps.rewards.mean(), steps.goes_on.mean()]

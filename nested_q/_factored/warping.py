@@ -18,11 +18,13 @@ from scipy.special import ndtri
 from scipy.stats import rankdata
 from torch import Tensor
 
-from .._utils.arrays import Array, Flags
+from .._utils.arrays import Array, Codes, Flags
+from ..approximators._sharing import blurred, impersonal
 
 Values = TypeVar("Values", Array, Tensor)
 
 _QUANTILES = 1000
+_CENTRE_ROWS = 10 * _QUANTILES
 _LEAST_MISFIT = 0.03
 """1 − r² of a normal probability plot. Better than 0.1 on log-normal states and on "two doses"."""
 _CENTRES, _WIDTHS = (0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1), 2.0 ** np.arange(-8, 0.5, 0.5)
@@ -30,13 +32,15 @@ _CENTRES, _WIDTHS = (0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1), 2.0 ** np.arang
 _NO_WARP = np.array([0.0, 0.0, 0.0, 1.0])
 
 
-def _parameters(values: Array) -> Array:
+def _parameters(values: Array, subjects: Codes) -> Array:
     """Of standardized values. A warp must halve the misfit, or the shape is another, such as two modes."""
     sample = np.quantile(values, (np.arange(_QUANTILES) + 0.5) / _QUANTILES, method="inverted_cdf")
     if not np.ptp(sample):
         return _NO_WARP
     scores = ndtri((rankdata(sample) - 0.5) / _QUANTILES)
-    centres, widths = np.array(list(product(np.quantile(sample, _CENTRES), _WIDTHS))).T
+    rows = slice(None, None, 1 + len(values) // _CENTRE_ROWS)
+    shared = blurred(impersonal(values[rows, None], subjects[rows]), subjects[rows])
+    centres, widths = np.array(list(product(np.quantile(shared, _CENTRES), _WIDTHS))).T
     shapes = np.r_[sample[None], np.asinh((sample - centres[:, None]) / widths[:, None])]
     plain, *misfits = 1 - np.corrcoef(scores, shapes)[0, 1:] ** 2
     best = np.argmin(misfits)
@@ -46,10 +50,13 @@ def _parameters(values: Array) -> Array:
     return np.array([centres[best], widths[best], bent.mean(), bent.std()])
 
 
-def learn_warps(inputs: Array, is_continuous: Flags) -> Array:
+def learn_warps(inputs: Array, is_continuous: Flags, subjects: Codes | None = None) -> Array:
     """(4, input) the centre and width of each asinh, and its mean and spread. A width of 0 is no warp."""
+    subjects = np.arange(len(inputs)) if subjects is None else subjects
     columns = zip(inputs.T, is_continuous, strict=True)
-    return np.column_stack([_parameters(values) if may_bend else _NO_WARP for values, may_bend in columns])
+    return np.column_stack(
+        [_parameters(one, subjects) if may_bend else _NO_WARP for one, may_bend in columns]
+    )
 
 
 def warped(inputs: Values, warps: Values) -> Values:

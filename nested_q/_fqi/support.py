@@ -16,7 +16,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.clustering import clusters, k_means, nearest
-from ..approximators._trees import Trees
+from ..approximators import _sharing
+from ..approximators._trees import Hierarchy, Trees, threshold_grids
 from ..transitions import Transitions
 
 _LEAST_PROPENSITY, _FEWEST_ROWS = 0.01, 5
@@ -82,10 +83,13 @@ class Support:
     """(node, action)"""
     split_groups: Codes
     centres: Array
+    """Of the inputs' clusters, for the fit to use. Some may be a single row's, so no file holds them."""
+    cells: Array
+    """The centres of those clusters, joined until each has enough subjects."""
     sizes: Array
-    """The rows that each centre stands for."""
+    """The rows that each cell stands for."""
     own_shares: Array
-    """(centre, action) what its own rows add to the propensities. The trees give the rest."""
+    """(cell, action) what its own rows add to the propensities. The trees give the rest."""
     rates: Array
     """(group, action) beside what those expect."""
     least_ratios: Array
@@ -110,18 +114,19 @@ class Support:
 
         is_wide = sum(len(np.unique(column)) > _FEW_VALUES for column in inputs[:2000].T) > _FEW_MEASUREMENTS
         centres = clusters(inputs, rng) if is_wide else k_means(inputs, _CENTRES, rng)
-        cells = nearest(inputs, centres)
-        sizes = np.bincount(cells, (group_sizes / np.bincount(groups))[groups], len(centres)).astype(float)
-        own_shares = np.zeros((len(centres), n_actions))
+        cells = _sharing.pooled(inputs, nearest(inputs, centres), subjects)
+        kept = _sharing.centres(inputs, cells, subjects)
+        sizes = np.bincount(cells, (group_sizes / np.bincount(groups))[groups]).astype(float)
+        own_shares = np.zeros((len(kept), n_actions))
         if is_wide:
             np.add.at(own_shares, (cells, actions), 1)
             total = own_shares.sum(1, keepdims=True) + _tree_rows(sample, cells, held_out)
             own_shares = (own_shares - 1).clip(0) / total  # No row vouches for its own action.
-        distances = pdist(inputs[:200])
+        distances = pdist(_sharing.blurred(inputs[:2000], subjects[:2000])[:200])
         radius = np.array(np.median(distances[distances > 0]) if distances.any() else 1.0)
         rates = np.ones((len(data.group_labels), n_actions))
         support = cls(
-            trees, shares, split_groups, centres, sizes, own_shares, rates, np.zeros(len(rates)), radius
+            trees, shares, split_groups, centres, kept, sizes, own_shares, rates, np.zeros(len(rates)), radius
         )
 
         seen, expected = _RATE_PRIOR * rates, _RATE_PRIOR * rates
@@ -135,7 +140,7 @@ class Support:
         for rows in (slice(start, start + _SPAN) for start in range(0, len(inputs), _SPAN)):
             features = torch.as_tensor(_features(inputs[rows], groups[rows], self.split_groups), device="cpu")
             by_trees = _trimmed_mean(self.shares[self.trees.leaves(features).cpu().numpy()])
-            distances = euclidean_distances(inputs[rows], self.centres, squared=True)
+            distances = euclidean_distances(inputs[rows], self.cells, squared=True)
             own = self.own_shares[distances.argmin(1)]
             propensities[rows] = own + (1 - own.sum(1, keepdims=True)) * by_trees
             near[rows, 0] = (distances <= 1.001 * self.radius**2) @ self.sizes
@@ -150,7 +155,8 @@ class Support:
 
     def arrays(self) -> dict[str, np.ndarray]:
         trees = {name: getattr(self.trees, name).cpu().numpy() for name in ("feature", "threshold", "left")}
-        return {**vars(self), **trees, "trees": np.array(self.trees.levels)}
+        kept = {name: value for name, value in vars(self).items() if name != "centres"}
+        return {**kept, **trees, "trees": np.array(self.trees.levels)}
 
     @classmethod
     def from_arrays(cls, arrays: dict[str, np.ndarray]) -> Support:
@@ -158,7 +164,7 @@ class Support:
         feature, threshold, left = (
             torch.as_tensor(own.pop(name), device="cpu") for name in ("feature", "threshold", "left")
         )
-        return cls(Trees(feature, threshold, left, own.pop("trees").tolist()), **own)
+        return cls(Trees(feature, threshold, left, own.pop("trees").tolist()), centres=own["cells"], **own)
 
 
 def _features(inputs: Array, groups: Codes, split_groups: Codes) -> Array:
@@ -188,12 +194,17 @@ def _honest_trees(sample: _Sample, rng: np.random.Generator) -> tuple[Trees, Arr
         ).fit(features[rows], actions[rows])
         for rows in (np.flatnonzero(half)[: _MOST_NUMBERS // tried] for half in halves)
     ]
-    trees = Trees.freeze(grown, torch.device("cpu"))
+    trees = Trees.freeze(grown, threshold_grids(features.astype(float), subjects), torch.device("cpu"))
     leaves = trees.leaves(torch.as_tensor(features, device="cpu")).cpu().numpy()
-    # A tenth of a row has the overall shares, for a leaf that the other half does not reach.
-    counts = np.tile(np.bincount(actions, minlength=n_actions) / len(actions) / 10, (trees.levels[-1], 1))
-    for half, own in zip(halves, leaves, strict=True):
-        np.add.at(counts, (own[~half], actions[~half]), 1)
+    hierarchy, (of_tree, rows) = Hierarchy(trees), np.nonzero(~np.array(halves))
+    counts = np.zeros((hierarchy.n_nodes, n_actions))
+    np.add.at(counts, (leaves[of_tree, rows], actions[rows]), 1)
+    # A node that too few subjects reach takes its parent's counts.
+    has_own = hierarchy.are_shared(leaves[of_tree, rows], numbers[rows], 1, numbers.max() + 1).double()
+    summed = hierarchy.add_up(torch.as_tensor(counts, device="cpu"))
+    counts = hierarchy.pass_down(summed * has_own, 1 - has_own).numpy()
+    # A tenth of a row has the overall shares, so that no share is 0.
+    counts += np.bincount(actions, minlength=n_actions) / len(actions) / 10
     shares = counts / counts.sum(1, keepdims=True)
     return replace(trees, grown=()), shares, shares[leaves, actions].mean(0, where=halves)
 

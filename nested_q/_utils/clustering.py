@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 from sklearn.metrics import euclidean_distances
 
+from ..approximators._sharing import means
 from .arrays import Array, Codes
 
 MOST_CLUSTERS = 1200
@@ -25,12 +25,6 @@ def nearest(points: Array, centres: Array) -> Codes:
     axes, half_norms = centres.T.astype(np.float32), (centres**2).sum(1, dtype=np.float32) / 2
     spans = np.array_split(points.astype(np.float32), 1 + len(points) // 512)
     return np.concatenate([(span @ axes - half_norms).argmax(1) for span in spans])
-
-
-def means(points: Array, cells: Codes) -> Array:
-    """Of each cell that has a point, in the cells' order."""
-    _, cells, sizes = np.unique(cells, return_inverse=True, return_counts=True)
-    return csr_array((1 / sizes[cells], (cells, np.arange(len(cells))))) @ points
 
 
 def _refined(points: Array, centres: Array, steps: int) -> Array:

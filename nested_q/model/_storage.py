@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,15 +30,15 @@ from .._tables.units import Units
 from .._utils.files import replacing
 from ..errors import ModelFileError
 from ..transitions._clock import Clock
+from ..transitions._fingerprints import of_whole_table
 from ._fitted import Fitted
+from ._migrations import VERSION, migrate
 from ._settings_json import decode, encode
 
 FORMAT = "nested-q model"
-VERSION = 2
 _MANIFEST = "manifest.json"
 MAX_UNPACKED = 8 * 10**9
 _MAX_MANIFEST = 10**8
-_ABSENT_IN_FORMAT_1 = {"support": None, "horizon": None, "share_stages": False, "rule_depth": None}
 
 
 def _check_size(manifest: int, total: int) -> None:
@@ -84,9 +83,9 @@ def _arrays(q: QFunction) -> dict[str, np.ndarray]:
 def write(path: str | os.PathLike[str], fit: Fitted) -> None:
     settings, schema, q, dynamics_error = fit.settings, fit.schema, fit.q, fit.dynamics_error
     arrays = _arrays(q) | {"slope": q.units.slope, "shift": q.units.shift, "probe": _probe(q)}
-    arrays["trained_on"] = fit.trained_on
     if fit.clock:
         arrays |= {f"clock/{name}": np.asarray(part) for name, part in fit.clock._asdict().items()}
+    arrays["trained_on"] = of_whole_table(fit.trained_on)
     if q.support is not None:
         arrays |= {f"support/{name}": array for name, array in q.support.arrays().items()}
     manifest = {
@@ -131,13 +130,6 @@ def read(path: str | os.PathLike[str], device: torch.device, classes: Sequence[t
             ) from error
 
 
-def _grouping(manifest: dict[str, Any]) -> Grouping:
-    labels = decode(manifest["groups"], ())
-    if manifest["version"] == 1:
-        return Grouping((GroupColumn(decode(manifest["group_column"], ()), labels),), labels)
-    return Grouping(tuple(GroupColumn(*column) for column in decode(manifest["group_columns"], ())), labels)
-
-
 def _folder(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
@@ -157,27 +149,23 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         name: np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
         for name in dict.fromkeys(manifest["arrays"])
     }
-    settings = decode(manifest["settings"], classes)
-    settings |= {name: value for name, value in _ABSENT_IN_FORMAT_1.items() if name not in settings}
+    manifest = {name: decode(value, classes) for name, value in manifest.items()}
+    migrate(manifest, arrays)
     schema = Schema(
-        columns=tuple(StateColumn(*column) for column in decode(manifest["columns"], ())),
-        actions=decode(manifest["actions"], ()),
-        grouping=_grouping(manifest),
+        columns=tuple(StateColumn(*column) for column in manifest["columns"]),
+        actions=manifest["actions"],
+        grouping=Grouping(tuple(GroupColumn(*one) for one in manifest["group_columns"]), manifest["groups"]),
+        action_columns=tuple(ActionColumn(*column) for column in manifest["action_columns"]),
+        protocol=Protocol(**manifest["protocol"]),
     )
-    units = Units.common(schema)
-    if manifest["version"] > 1:
-        units = Units(arrays["slope"], arrays["shift"])
-        action_columns = tuple(ActionColumn(*column) for column in decode(manifest["action_columns"], ()))
-        protocol = Protocol(**decode(manifest["protocol"], ()))
-        schema = replace(schema, action_columns=action_columns, protocol=protocol)
+    settings, units = manifest["settings"], Units(arrays["slope"], arrays["shift"])
     # The probe below does not read these.
     trained_on = arrays["trained_on"]
     if any(len(column.group_fills) not in (0, len(schema.groups)) for column in schema.columns):
         raise ModelFileError("Its values for imputation are damaged.")
     if trained_on.dtype != np.uint64:
         raise ModelFileError("Its record of the training episodes is damaged.")
-    # Not the approximator's own word: in format 1, every fit kept the background.
-    grouping = as_fitted(schema.grouping, settings["scheme"], manifest.get("ignores_background", False))
+    grouping = as_fitted(schema.grouping, settings["scheme"], manifest["ignores_background"])
     mask, horizon = Mask(settings["forbid"], schema), settings["horizon"]
 
     def function(own: dict[str, np.ndarray], has_phases: bool = True) -> QFunction:
@@ -204,11 +192,10 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         raise ModelFileError(
             "It no longer predicts what it did when saved. Has a class that it uses changed?"
         )
-    errors = decode(manifest["dynamics_error"], ())
-    history = pd.DataFrame(manifest["history"])
+    errors, history = manifest["dynamics_error"], pd.DataFrame(manifest["history"])
     if not history["chosen"].any():
         raise ModelFileError("Its history is damaged.")
-    leaves = tuple(map(Leaf.from_plain, decode(manifest.get("leaves", []), ())))
+    leaves = tuple(map(Leaf.from_plain, manifest["leaves"]))
     if bool(leaves) != bool(settings["rule_depth"]):
         raise ModelFileError("Its rule is damaged.")
     clock = None

@@ -1,8 +1,9 @@
 """Short hashes of episodes, by which a model recognizes those that it was fitted on.
 
 Each episode is hashed in several views: exactly, and in coarser ways that outlast a table's usual edits,
-such as rounding, other units, other rewards or a shorter follow-up. Model files hold the hashes, so a view
-must never change, and new ones go last. Files of format 1 hold the exact view alone, as a vector.
+such as rounding, other units, other rewards or a shorter follow-up. An episode's hash would let anyone test
+a guess of its values, so a model file holds only one hash of the whole table in each view. A view must
+therefore never change, and new ones go last.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from .._utils.arrays import Array, Codes
 from ._transitions import Transitions
 
 Fingerprints = NDArray[np.uint64]
-"""(view, episode)"""
+"""(view, episode), or (view,) of the whole table."""
 
 _MOST_EPISODES = 10_000
 """That a model remembers, evenly spaced: a megabyte."""
@@ -30,6 +31,8 @@ _OVERLAPS = (1, 1, *(1 for _ in _LENGTHS), *_LENGTHS)
 """For each coarse view, how many of its hashes share a row, and so can match together by one chance."""
 _FALSE_ALARM = 1e-4
 """Of each coarse view. It takes 14 shared episodes to pass it, where both tables are of one size."""
+_FEWEST_DISTINCT = 20
+"""Episodes in a view. With fewer, a table could be guessed whole, or match by chance. Set by hand."""
 
 
 def fingerprints(states: Array, data: Transitions) -> Fingerprints:
@@ -38,9 +41,20 @@ def fingerprints(states: Array, data: Transitions) -> Fingerprints:
     return np.stack(list(_views(states, data, slice(None, None, every))))
 
 
+def of_whole_table(hashes: Fingerprints) -> Fingerprints:
+    """What a file may hold. It is 0 for a view that tells too few episodes apart."""
+    if hashes.ndim == 1:
+        return hashes
+    digests = _hashes(np.sort(hashes), np.arange(len(hashes)), np.arange(len(hashes)) + 1)
+    return digests * np.array([len(np.unique(view)) >= _FEWEST_DISTINCT for view in hashes])
+
+
 def shared_episodes(trained: Fingerprints, states: Array, data: Transitions) -> int:
     """How many of these episodes were trained on, at the least; 0 if chance explains the matches."""
-    (exact, *coarse), views = np.atleast_2d(trained), _views(states, data, slice(None))
+    if trained.ndim == 1:
+        own = of_whole_table(fingerprints(states, data))[: len(trained)]
+        return int(data.starts.sum()) if ((own == trained) & (own > 0)).any() else 0
+    (exact, *coarse), views = trained, _views(states, data, slice(None))
     found = _exact_matches(exact, next(views))
     return max([found, *map(_coarse_matches, coarse, views, _OVERLAPS)])
 

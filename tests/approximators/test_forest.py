@@ -20,7 +20,7 @@ def test_frozen_trees_partition_and_sum_as_scikit_learns_do():
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((200, 3)).astype(np.float32), rng.standard_normal(200)
     fitted = [DecisionTreeRegressor(min_samples_leaf=size, random_state=0).fit(x, y) for size in (3, 20, 200)]
-    trees = Trees.freeze(fitted, torch.device("cpu"))
+    trees = Trees.freeze(fitted, np.sort(x.T).astype(float), torch.device("cpu"))
     leaves, hierarchy = trees.leaves(torch.tensor(x).double()).T, Hierarchy(trees)
     assert replace(trees, grown=()).leaves(torch.tensor(x).double()).T.equal(leaves)
     sums, counts = (

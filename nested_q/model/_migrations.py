@@ -1,0 +1,97 @@
+"""Old model files, brought to today's format one version at a time, before any class reads its state."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from .._utils.arrays import Array
+
+Manifest = dict[str, Any]
+"""With its values decoded."""
+Arrays = dict[str, np.ndarray]
+
+
+def _networks(arrays: Arrays) -> list[str]:
+    """The folders that hold a `BayesianNeural`."""
+    folders = [name.removesuffix("body_0") for name in arrays if name.endswith("/body_0")]
+    return [one for one in folders if {f"{one}last_0", f"{one}last_1"} & arrays.keys()]
+
+
+def _side_by_side(bodies: list[Array], n_inputs: int, hidden: list[int], n_outputs: int) -> Array:
+    """The (member, weight) parameters of one network whose hidden units are those of all the bodies."""
+    shapes = [(fan_in + 1, fan_out) for fan_in, fan_out in pairwise([n_inputs, *hidden])]
+    ends, members = np.cumsum([n_inputs, *map(np.prod, shapes)]), []
+    for own in np.stack(bodies, axis=1).astype(float):
+        gates, *flats, _ = np.split(own, ends, axis=1)
+        first, *later = (flat.reshape(-1, *shape) for flat, shape in zip(flats, shapes, strict=True))
+        first[:, 1:] *= gates[:, :, None]
+        parts = [np.ones(n_inputs), np.hstack(list(first))]
+        for layer in later:  # A weight is divided by the root of its fan-in, which has grown.
+            parts += [layer[:, 0], block_diag(*layer[:, 1:]) * len(bodies) ** 0.5]
+        unused_output = np.zeros((len(bodies) * hidden[-1] + 1) * n_outputs)
+        members.append(np.concatenate([*parts, unused_output], axis=None))
+    return np.stack(members)
+
+
+def _join_networks(arrays: Arrays, prefix: str, hidden: list[int]) -> int:
+    """Format 1 had a network, and a scaling of its units, for each group. Gives how many are now one."""
+    n_draws, n_inputs, n_actions, n_components = arrays.pop(f"{prefix}sizes").tolist()
+    n_groups, n_heads = n_components - 1, 1 + n_actions
+    arrays[f"{prefix}shape"] = np.array(
+        [n_draws, n_inputs, n_heads, n_heads * n_groups][: 3 + bool(n_groups)]
+    )
+    if not n_groups:
+        return 0
+    bodies = [arrays.pop(f"{prefix}body_{k}") for k in range(1, n_components)]
+    arrays[f"{prefix}body_1"] = _side_by_side(bodies, n_inputs, hidden, n_heads * n_groups)
+    n_shared = arrays[f"{prefix}mean_1"].shape[2] - hidden[-1]
+    n_members, width = len(bodies[0]), n_shared + n_groups * hidden[-1]
+    for k in (k for k in range(n_components) if f"{prefix}last_{k}" in arrays):
+        old, mean, gain = (arrays.pop(f"{prefix}{name}_{k}") for name in ("last", "mean", "gain"))
+        slopes, own = old[..., 1:] * gain[:, None], n_shared + max(0, k - 1) * hidden[-1]
+        arrays[f"{prefix}last_{k}"] = new = np.zeros((*old.shape[:3], 1 + width))
+        new[..., 0] = old[..., 0] - (slopes * mean[:, None]).sum(3)
+        new[..., 1 + np.r_[:n_shared, own : own + slopes.shape[3] - n_shared]] = slopes
+    arrays[f"{prefix}mean_1"] = np.zeros((n_members, 1, width))
+    arrays[f"{prefix}gain_1"] = np.ones((n_members, 1, 1))
+    return n_groups
+
+
+def _from_1(manifest: Manifest, arrays: Arrays) -> None:
+    settings, groups = manifest["settings"], manifest["groups"]
+    settings |= {"support": None, "horizon": None, "share_stages": False, "rule_depth": None}
+    manifest |= {
+        "group_columns": [(manifest["group_column"], groups)],
+        "ignores_background": False,
+        "action_columns": [(None,)],
+        "protocol": {},
+        "leaves": [],
+    }
+    shape = len(groups), len(manifest["columns"])
+    arrays |= {"slope": np.ones(shape), "shift": np.zeros(shape), "trained_on": arrays["trained_on"][None]}
+    approximator = settings["approximator"]
+    joined = [_join_networks(arrays, prefix, list(approximator.group_hidden)) for prefix in _networks(arrays)]
+    if (most := max(joined, default=0)) > 1:
+        approximator.set_params(group_hidden=tuple(most * width for width in approximator.group_hidden))
+
+
+def _from_2(manifest: Manifest, arrays: Arrays) -> None:
+    if "support/centres" in arrays:
+        arrays["support/cells"] = arrays.pop("support/centres")
+    for prefix in _networks(arrays):
+        last = len(arrays[f"{prefix}shape"]) - 3
+        arrays |= {prefix + name: arrays.pop(f"{prefix}{name}_{last}") for name in ("mean", "gain")}
+
+
+_FROM = {1: _from_1, 2: _from_2}
+VERSION = 1 + max(_FROM)
+
+
+def migrate(manifest: Manifest, arrays: Arrays) -> None:
+    """In place."""
+    for version in range(manifest["version"], VERSION):
+        _FROM[version](manifest, arrays)
