@@ -101,7 +101,8 @@ def analyze(
     pool = Candidates.of(candidates, data, settings)
     first, rule_depth = next(iter(pool.models.values())), pool.rule_depth
     _, (trial, at_start) = _recorded(
-        None, partial(Trial, data, [Policy(first)], behavior, first.gamma, None, folds, level, seed)
+        None,
+        partial(Trial, data, [Policy(first)], behavior, pool.settings["gamma"], None, folds, level, seed),
     )
     asked = {"rule_depth": rule_depth, "folds": folds, "level": level, "behavior": trial.behavior_digest}
     described = (

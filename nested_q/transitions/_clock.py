@@ -58,7 +58,7 @@ class Clock(NamedTuple):
         moves, sizes = np.zeros((len(times), len(times))), np.bincount(places)
         np.add.at(moves, (places, reached), discounts_of(data, gamma) * ~data.terminals / sizes[places])
         levels = np.linalg.lstsq(np.eye(len(times)) - moves, _mean_rewards(data, places, column))[0]
-        return cls(column, times[order], levels[order])
+        return cls(column, times[order], levels[order].astype(float))
 
     def __call__(self, states: Array) -> Array:
         return np.interp(states[:, self.column], self.times, self.levels)

@@ -90,7 +90,7 @@ def test_a_tuple_is_a_label(model, frame, tmp_path):
 
 def test_exports_and_plots_name_combinations(model, frame):
     data, exported = read(frame), model.posterior([[0.0, 0.0]]).to_arviz()
-    assert exported.posterior["Q"].sel(action=BEST).mean() == pytest.approx(3, abs=0.1)
+    assert exported.posterior["Q"].sel(action=str(BEST)).mean() == pytest.approx(3, abs=0.1)
     assert len(arviz.summary(exported, kind="stats")) == 6
     assert len(arviz.summary(model.to_arviz(), var_names="shared", kind="stats")) == 18
     assert str(BEST) in nq.plots.contrast(model, data, "x", BEST, WORST).get_ylabel()
