@@ -17,7 +17,8 @@ from sklearn.metrics import pairwise_distances_argmin
 
 from ._blocks import distinct_rows
 
-Array, Codes = NDArray[np.float64], NDArray[np.int64]
+Array = NDArray[np.float64]
+Codes = NDArray[np.int64]
 
 FEWEST_SUBJECTS = 5
 """The usual least size of a published cell."""

@@ -94,6 +94,10 @@ def _rule(found: Findings, rule: NFQI, of_rule: pd.DataFrame) -> Iterator[str]:
             for column in ("action", "usual")
         )
         yield tag("h3", str(name))
+        if own["pooled"].any():
+            yield tag(
+                "p", "This group has fewer than five subjects, so the tree and its figures are of all groups."
+            )
         yield table(
             {
                 "If": [f"{place}. {text}" for place, text in enumerate(own["condition"], 1)],
@@ -101,7 +105,8 @@ def _rule(found: Findings, rule: NFQI, of_rule: pd.DataFrame) -> Iterator[str]:
                 "Patients": percents(own["patients"]),
                 "Done so": percents(own["followed"]),
                 "Most often done": [
-                    f"{a} ({b})" for a, b in zip(usual, percents(own["usual_share"]), strict=True)
+                    f"{a} ({b})" if b else ""
+                    for a, b in zip(usual, percents(own["usual_share"]), strict=True)
                 ],
                 "Contrast": intervals(own, "contrast", "lower", "upper"),
                 "Not allowed": percents(own["overruled"]),

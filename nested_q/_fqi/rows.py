@@ -141,11 +141,5 @@ class Rows:
 
 
 def _coding(scaler: Scaler) -> Coding:
-    def plain(level: object) -> bool | int | float | str:
-        level = level.item() if isinstance(level, np.generic) else level
-        return level if isinstance(level, int | float) else str(level)
-
-    columns = [
-        Column(str(c.name), None if c.levels is None else tuple(map(plain, c.levels))) for c in scaler.columns
-    ]
+    columns = [Column.of(column.name, column.levels) for column in scaler.columns]
     return Coding(tuple(columns), tuple(scaler.mean.tolist()), tuple(scaler.inverse_scale.tolist()))

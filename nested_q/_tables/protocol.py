@@ -37,6 +37,9 @@ class Protocol:
     terminal: Hashable = None
     subject: Hashable = None
     next_state: tuple[Hashable, ...] = ()
+    last_rows: str | None = None
+    real: tuple[Hashable, ...] = ()
+    missing_rewards: tuple[Any, ...] = ()
     unmeasured: tuple[Hashable, ...] = ()
     """State columns that are blank throughout some steps."""
     time_predicts: tuple[str, ...] | None = None

@@ -12,6 +12,7 @@ import pandas as pd
 from pandas.api import types
 
 from .._utils.arrays import Array, Codes
+from ..approximators._sharing import FEWEST_SUBJECTS
 from ..errors import DataError, DataWarning
 from .columns import are_flags, complete, listed, numbers, refuse
 from .labels import codes, labels
@@ -126,7 +127,9 @@ class StateColumn:
             _check_doubtful_type(column, learned)
         return learned
 
-    def imputing(self, column: pd.Series, groups: Codes, group_labels: Sequence[Any]) -> StateColumn:
+    def imputing(
+        self, column: pd.Series, groups: Codes, subjects: Codes, group_labels: Sequence[Any]
+    ) -> StateColumn:
         """With each group's median, or its commonest category."""
         cells = self.cells(column)
         is_seen = cells.notna().to_numpy()
@@ -150,6 +153,18 @@ class StateColumn:
                 DataWarning,
                 stacklevel=4,
             )
+        sizes = pd.Series(subjects[is_seen]).groupby(groups[is_seen]).nunique()
+        # A model file keeps these values. A tiny table has no larger group to borrow from.
+        if sizes.max() >= FEWEST_SUBJECTS and len(few := sizes.index[sizes < FEWEST_SUBJECTS]):
+            own = own.drop(few)
+            if len(filled := few.intersection(pd.Index(groups[~is_seen]).unique())):
+                warnings.warn(
+                    f"Column {self.name!r} is known for under {FEWEST_SUBJECTS} subjects of group "
+                    f"{listed(group_labels[group] for group in filled)}, and is filled there from all groups. "
+                    "If it differs there, fill it yourself.",
+                    DataWarning,
+                    stacklevel=4,
+                )
         fills = own.reindex(range(len(group_labels)), fill_value=pooled)
         return replace(self, fill=pooled, group_fills=tuple(fills.tolist()))
 

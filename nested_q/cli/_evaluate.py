@@ -61,10 +61,13 @@ def _as_fitted(model: nq.NFQI, frame: pd.DataFrame, given: dict[str, Any]) -> di
             role: [name for name in own[role] if name in state]
             for role in ("categorical", "scale_within_groups")
         },
+        "real": [name for name in own["real"] if name in frame.columns],
         **{role: own[role] or None for role in ("impute", "lags", "available", "time_unit", "minimize")},
     }
     known = [column for column in schema.own_columns if column.name in state]
     missing = missing_codes(given["missing"], [*state, given["reward"]], known)
+    if codes := own["missing"].get(given["reward"]):
+        missing[given["reward"]] = [*codes, *missing.get(given["reward"], ())]
     return (
         given
         | {name: value for name, value in as_fitted.items() if given[name] in (None, ())}

@@ -21,6 +21,7 @@ from ..transitions._checks import check_data, check_stages, require_transitions
 from ..transitions._clock import Clock, timed
 from ..transitions._discount import default_gamma
 from ..transitions._stages import staged
+from ._terms import require_varying_terms
 
 
 def maximum(settings: Mapping[str, Any]) -> Maximum:
@@ -63,6 +64,8 @@ def checked_data(data: Transitions, settings: Mapping[str, Any]) -> Transitions:
     check_stages(data, horizon)
     data = staged(data, horizon)
     check_data(data, 0 if horizon else settings["gamma"], each_group)
+    for name in ("approximator", "dynamics"):
+        require_varying_terms(settings[name], data)
     for stage in range(1, 1 + horizon) if horizon and each_group else ():
         for label in set(data.group_labels) - {
             data.group_labels[g] for g in data.groups[rows_of(data, stage)]

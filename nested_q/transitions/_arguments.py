@@ -14,7 +14,8 @@ def arguments(schema: Schema) -> dict[str, Any]:
     lags: dict[Hashable, list[int | str]] = {}
     for name, history in protocol.lags:
         lags.setdefault(name, []).append(history)
-    plain = ("time", "reward", "terminal", "subject", "date_format", "time_unit", "minimize")
+    plain = ("time", "reward", "terminal", "last_rows", "subject", "date_format", "time_unit", "minimize")
+    missing = {column.name: column.missing for column in own} | {protocol.reward: protocol.missing_rewards}
     return {
         "episode": list(protocol.episode),
         "state": [column.name for column in own],
@@ -25,7 +26,8 @@ def arguments(schema: Schema) -> dict[str, Any]:
         "next_state": list(protocol.next_state),
         "categorical": [column.name for column in own if column.levels is not None],
         "impute": "carry" if protocol.carries else "median" if own[0].fill is not None else None,
-        "missing": {column.name: list(column.missing) for column in own if column.missing},
+        "missing": {name: list(codes) for name, codes in missing.items() if codes},
+        "real": list(protocol.real),
         "scale_within_groups": [column.name for column in own if column.scaled_within_groups],
         "lags": lags,
         "weight": dict(protocol.weight),

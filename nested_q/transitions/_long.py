@@ -74,7 +74,7 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         action_labels, actions = with_declared(action_labels, coded, roles.actions)
     elapsed = _elapsed(frame, roles, when, continues)
     available = tuple(roles.available.items()) if isinstance(roles.available, Mapping) else roles.available
-    states = Reader(frame, roles, course, terminals, groups, grouping.labels).read(
+    states = Reader(frame, roles, course, terminals, groups, subjects, grouping.labels).read(
         action_labels, available, needs_next_row=elapsed is not None or available is not None
     )
     if available is not None:
@@ -98,6 +98,9 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         terminal=roles.terminal,
         subject=roles.subject,
         next_state=tuple(roles.next_state or ()),
+        last_rows=roles.last_rows,
+        real=tuple(roles.real),
+        missing_rewards=roles.missing_in(roles.reward),
         unmeasured=states.unmeasured,
     )
     protocol, visits = learn_schedule(protocol, frame[roles.time], when, course.steps)

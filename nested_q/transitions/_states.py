@@ -45,6 +45,7 @@ class Reader:
     course: Course
     terminals: Flags
     groups: Codes
+    subjects: Codes
     group_labels: tuple[Any, ...]
 
     @property
@@ -61,7 +62,11 @@ class Reader:
             parts = [column.cells(part) for part in (frame[name], also) if part is not None]
             values = np.concatenate([numbers(part) for part in parts])
             refuse_codes(pd.concat(parts).rename(name), values, likely_codes(values))
-        return column.imputing(frame[name], self.groups, self.group_labels) if roles.impute else column
+        return (
+            column.imputing(frame[name], self.groups, self.subjects, self.group_labels)
+            if roles.impute
+            else column
+        )
 
     def _is_unmeasured(self, blanks: Flags) -> bool:
         """Whether the blanks are all the rows of some steps, as with a covariate of a later stage."""
@@ -70,7 +75,9 @@ class Reader:
 
     def _with_stand_in(self, column: StateColumn) -> StateColumn:
         """One value for all groups, which tells a stage's regression nothing."""
-        return replace(column.imputing(self.frame[column.name], 0 * self.groups, ["all"]), group_fills=())
+        return replace(
+            column.imputing(self.frame[column.name], 0 * self.groups, self.subjects, ["all"]), group_fills=()
+        )
 
     def read(self, actions: tuple[Any, ...], available: Any, needs_next_row: bool) -> States:
         frame, roles, is_later = self.frame, self.roles, self.course.steps > 0

@@ -245,6 +245,6 @@ def test_bad_input_names_its_cause(columns, options, message):
         read(TABLE.assign(**columns), **options)
 
 
-def test_whole_weights_of_no_stated_kind_warn():
-    with pytest.warns(nq.DataWarning, match="Say which kind"):
+def test_whole_weights_of_no_stated_kind_are_refused():
+    with pytest.raises(nq.DataError, match="counts or survey weights"):
         read(TABLE.assign(w=TABLE["id"]), weight="w")
