@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -49,7 +50,8 @@ _FEW_SUBJECTS = 100
 that, a group of ten has no splits. Set on benchmarks.calibration."""
 
 
-class Members(NamedTuple):
+@dataclass(frozen=True)
+class Members:
     """Of each cell, which is a leaf and an arm."""
 
     rows: Tensor
@@ -210,8 +212,8 @@ class ForestTerm:
 
     def _are_shared(self, members: Members) -> Tensor:
         """(node, arm, 1)"""
-        rows, starts = (one.cpu().numpy() for one in members)
-        cells = np.arange(len(starts), dtype=np.int32).repeat(np.diff(starts, append=len(rows)))
+        rows, starts = (one.cpu().numpy() for one in (members.rows, members.starts))
+        cells = np.arange(len(starts)).repeat(np.diff(starts, append=len(rows)))
         subjects = self._subjects.take(rows, mode="wrap")
         are_shared = self.hierarchy.are_shared(cells, subjects, self.n_arms, self._n_subjects)
         return are_shared.to(members.rows.device)[:, :, None]

@@ -130,7 +130,8 @@ class GaussianProcess(Approximator):
     def resume(self, design: Design, rng: np.random.Generator) -> None:
         self._design, self._rng = design, rng
         self._search, self._search_rows = design.subsample(_SEARCH_ROWS, rng)
-        sizes = self.inducing_points, max(_CANDIDATES, self.inducing_points)
+        most = max(_CANDIDATES, self.inducing_points)
+        sizes = min(most, max(self.inducing_points, len(design.inputs))), most
         self._candidates = design.tensor(stand_ins(design.inputs.cpu().numpy(), design.subjects, *sizes, rng))
 
     @torch.no_grad()

@@ -54,11 +54,12 @@ def test_values_add_up_to_q(approximator):
 def test_importance_and_export_use_the_users_names(fitted):
     found = nq.explain(*fitted, sample=20)
     table = found.importance("high", "none")
-    assert table.loc["renal"].index.tolist() == ["level", "site"]
+    assert table.loc["renal"].index.tolist() == ["level", "(stage)", "site"]
     exported = found.to_shap("high", "none", group="renal")
-    assert exported.feature_names == ["level", "site"]
-    assert_allclose(exported.abs.mean(0).values, table.loc["renal", "Q"])
-    contrast = fitted[0].posterior(exported.data, "renal").contrast("high", "none")
+    assert exported.feature_names == ["level", "site", "(stage)"]
+    assert_allclose(exported.abs.mean(0).values, table.loc["renal", "Q"][exported.feature_names])
+    states = pd.DataFrame(exported.data, columns=exported.feature_names)
+    contrast = fitted[0].posterior(states, "renal").contrast("high", "none")
     assert_allclose(exported.values.sum(1) + exported.base_values, contrast.mean)
     assert "level" in repr(found)
     assert "<table" in found._repr_html_()

@@ -95,9 +95,7 @@ def _rule(found: Findings, rule: NFQI, of_rule: pd.DataFrame) -> Iterator[str]:
         )
         yield tag("h3", str(name))
         if own["pooled"].any():
-            yield tag(
-                "p", "This group has fewer than five subjects, so the tree and its figures are of all groups."
-            )
+            yield tag("p", "It has fewer than five subjects, so the tree and its figures are of all groups.")
         yield table(
             {
                 "If": [f"{place}. {text}" for place, text in enumerate(own["condition"], 1)],

@@ -23,7 +23,7 @@ from ..transitions import Transitions
 _LEAST_PROPENSITY, _FEWEST_ROWS = 0.01, 5
 """Both set on the problems of benchmarks.policies."""
 _TREES = 8
-_MOST_NUMBERS, _MOST_COUNTED = 40_000, 100_000
+_MOST_NUMBERS, _MOST_COUNTED = 120_000, 100_000
 """In the rows and columns that a tree tries for its root, and the rows that fill its leaves."""
 _MOST_FEATURES, _SMALLEST_LEAF = 16, 20
 _SPLIT_LEVEL = 0.001
@@ -202,7 +202,7 @@ def _honest_trees(sample: _Sample, rng: np.random.Generator) -> tuple[Trees, Arr
     # A node that too few subjects reach takes its parent's counts.
     has_own = hierarchy.are_shared(leaves[of_tree, rows], numbers[rows], 1, numbers.max() + 1).double()
     summed = hierarchy.add_up(torch.as_tensor(counts, device="cpu"))
-    counts = hierarchy.pass_down(summed * has_own, 1 - has_own).numpy()
+    counts = hierarchy.pass_down(summed * has_own, 1 - has_own).cpu().numpy()
     # A tenth of a row has the overall shares, so that no share is 0.
     counts += np.bincount(actions, minlength=n_actions) / len(actions) / 10
     shares = counts / counts.sum(1, keepdims=True)

@@ -145,7 +145,8 @@ def _rough_times(when: Array, rows: _Rows) -> list[float]:
     before, after = np.where(rows.is_later, np.roll(when, 1), -np.inf), np.roll(when, -1)
     early = rows.steps < _MOST_VISIT_TIMES
     now, before, after, is_last = when[early], before[early], after[early], rows.is_last[early]
-    start, rough = now.min(), []
+    start = now.min()
+    rough: list[float] = []
     while start < np.inf and len(rough) < _MOST_VISIT_TIMES:
         own = np.flatnonzero((before < start) & (start <= now))
         returns = after[own[~is_last[own]]]

@@ -160,8 +160,8 @@ class StateColumn:
             if len(filled := few.intersection(pd.Index(groups[~is_seen]).unique())):
                 warnings.warn(
                     f"Column {self.name!r} is known for under {FEWEST_SUBJECTS} subjects of group "
-                    f"{listed(group_labels[group] for group in filled)}, and is filled there from all groups. "
-                    "If it differs there, fill it yourself.",
+                    f"{listed(group_labels[group] for group in filled)}, and is filled there from all "
+                    "groups. If it differs there, fill it yourself.",
                     DataWarning,
                     stacklevel=4,
                 )

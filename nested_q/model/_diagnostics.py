@@ -26,6 +26,8 @@ from ._fitted import Fitted
 
 _RANGE_SLACK = 0.1
 """The share of the range by which a smooth fit may overshoot it without a warning. Set by hand."""
+_OUTLYING = 0.01
+"""The share of Q at either end that may lie further out, as at the log's most extreme states. Set by hand."""
 _FEW_REWARDS = 12
 _MOST_NAMED = 4
 _UNSUPPORTED_SHARE = 0.1
@@ -170,7 +172,8 @@ def warn_if_out_of_range(q: Posterior, data: Transitions, gamma: float) -> None:
     # The extremes of a measurement bound it less surely than those of a score or an event.
     share = _RANGE_SLACK * (1 if len(np.unique(data.rewards)) <= _FEW_REWARDS else 3)
     slack, mean = share * span + 1e-12, q.mean[q.allowed]
-    if not low - slack <= mean.min() <= mean.max() <= high + slack:
+    least, most = np.quantile(mean, [_OUTLYING, 1 - _OUTLYING])
+    if not low - slack <= least <= most <= high + slack:
         warn(
             f"Q reaches from {mean.min():.3g} to {mean.max():.3g} at logged states, but the rewards allow "
             f"only {low:.3g} to {high:.3g}. The approximator is extrapolating: set q_range, or try another."

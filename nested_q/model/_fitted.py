@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -25,7 +26,8 @@ from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.estimands import estimand
 from ..approximators._backfitting import as_approximator
-from ..errors import DataError
+from ..approximators._coding import STAGE
+from ..errors import DataError, DataWarning
 from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
@@ -33,6 +35,9 @@ from ..transitions._clock import Clock
 from ..transitions._fingerprints import Fingerprints
 from ..transitions._stages import at_stages, staged, with_stages, without_stages
 from ._settings import maximum
+
+_RULED_OUT = 0.05
+"""The chance of being best, below which an action is clearly not."""
 
 
 class States(NamedTuple):
@@ -104,9 +109,10 @@ class Fitted:
         """The states, with the fit to ask about them: this one, with codes for any unlogged groups."""
         grouping = self.schema.grouping
         if self.schema.has_stages:
-            states = at_stages(
-                without_stages(self.schema).as_frame(states), self.schema, self.q.constants, stage
-            )
+            states = without_stages(self.schema).as_frame(states)
+            if self.clock and stage is None and not {self.schema.protocol.time, STAGE} & set(states.columns):
+                stage = self._stand_in_visit(self.clock, states, group, new_groups)
+            states = at_stages(states, self.schema, self.q.constants, stage)
         if self.schema.is_parsed(states) and group is not None and is_one_label(group, grouping.labels):
             grouping, code = grouping.including([grouping.one(group, new_groups)])
             return self._serving(grouping), States(states, code.repeat(len(states)), positions(len(states)))
@@ -116,6 +122,30 @@ class Fitted:
         if self.clock and self.schema.has_stages:
             values = self.clock.held(values)
         return self._serving(grouping), States(values, groups, frame.index)
+
+    def _stand_in_visit(self, clock: Clock, states: pd.DataFrame, group: Any, new_groups: bool) -> int:
+        """The middle one, for states that come with no time, if the visit leaves their best action alone."""
+        middle, *others = (int(clock.times[place]) for place in (len(clock.times) // 2, 0, -1))
+
+        def draws(visit: int) -> Iterator[Posterior]:
+            fit, located = self.locate(states, group, new_groups, visit)
+            return (q for _, q in fit.posterior_chunks(located))
+
+        remedy = f"Add the column {self.schema.protocol.time!r}, or give stage= (--stage), counted from 1."
+        for visit in others if len(states) else ():
+            for usual, other in zip(draws(middle), draws(visit), strict=True):
+                chosen = usual.recommend()[:, None] == other.actions
+                if (other.prob_best[chosen] < _RULED_OUT).any():
+                    raise DataError(
+                        f"{self.use_of_time}, and so does the best action in some of these states. Say "
+                        f"which stage each is of. {remedy}"
+                    )
+        warnings.warn(
+            f"{self.use_of_time}. These states have none, and are taken to be at visit {middle}. {remedy}",
+            DataWarning,
+            stacklevel=4,
+        )
+        return middle
 
     def view(self, data: Transitions) -> Transitions:
         """With the stage or the visit, where the model takes that. Rows beyond a horizon are left out."""

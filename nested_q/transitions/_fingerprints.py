@@ -2,8 +2,8 @@
 
 Each episode is hashed in several views: exactly, and in coarser ways that outlast a table's usual edits,
 such as rounding, other units, other rewards or a shorter follow-up. An episode's hash would let anyone test
-a guess of its values, so a model file holds only one hash of the whole table in each view. A view must
-therefore never change, and new ones go last.
+a guess of its values, so a model file holds only one hash of the whole table in each view, and a sketch
+of the exact view that a third of all guesses would match. A view must never change, and new ones go last.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .._utils.arrays import Array, Codes
 from ._transitions import Transitions
 
 Fingerprints = NDArray[np.uint64]
-"""(view, episode), or (view,) of the whole table."""
+"""(view, episode), or in a file: the number of views, the table's hash in each, and the sketch."""
 
 _MOST_EPISODES = 10_000
 """That a model remembers, evenly spaced: a megabyte."""
@@ -42,9 +42,19 @@ def fingerprints(states: Array, data: Transitions) -> Fingerprints:
 
 
 def of_whole_table(hashes: Fingerprints) -> Fingerprints:
-    """What a file may hold. It is 0 for a view that tells too few episodes apart."""
+    """What a file may hold."""
     if hashes.ndim == 1:
         return hashes
+    # Episodes that repeat within the table would also repeat in a new one.
+    exact = np.unique(hashes[0])
+    is_sketched = len(exact) == hashes.shape[1] >= _FEWEST_DISTINCT
+    bits = np.zeros(64 * -(-2 * len(exact) // 64) * is_sketched, bool)
+    bits[exact[: len(bits)] % np.uint64(max(1, len(bits)))] = True
+    return np.r_[np.uint64(len(hashes)), _digests(hashes), np.packbits(bits).view("<u8")]
+
+
+def _digests(hashes: Fingerprints) -> Fingerprints:
+    """0 for a view that tells too few episodes apart."""
     digests = _hashes(np.sort(hashes), np.arange(len(hashes)), np.arange(len(hashes)) + 1)
     return digests * np.array([len(np.unique(view)) >= _FEWEST_DISTINCT for view in hashes])
 
@@ -52,8 +62,11 @@ def of_whole_table(hashes: Fingerprints) -> Fingerprints:
 def shared_episodes(trained: Fingerprints, states: Array, data: Transitions) -> int:
     """How many of these episodes were trained on, at the least; 0 if chance explains the matches."""
     if trained.ndim == 1:
-        own = of_whole_table(fingerprints(states, data))[: len(trained)]
-        return int(data.starts.sum()) if ((own == trained) & (own > 0)).any() else 0
+        digests, sketch = np.split(trained[1:], [int(trained[0])])
+        own = _digests(fingerprints(states, data))[: len(digests)]
+        if ((own == digests) & (own > 0)).any():
+            return int(data.starts.sum())
+        return _sketched_matches(sketch, next(_views(states, data, slice(None))))
     (exact, *coarse), views = trained, _views(states, data, slice(None))
     found = _exact_matches(exact, next(views))
     return max([found, *map(_coarse_matches, coarse, views, _OVERLAPS)])
@@ -107,6 +120,16 @@ def _exact_matches(trained: NDArray[np.uint64], evaluated: NDArray[np.uint64]) -
     # With few possible states, new episodes repeat old ones: Good and Turing's estimate of how often.
     by_chance = len(evaluated) * 2 * np.sum(counts == 2) / max(1, len(trained))
     return matches if matches > 2 * by_chance + 4 * math.sqrt(by_chance) else 0
+
+
+def _sketched_matches(sketch: NDArray[np.uint64], evaluated: NDArray[np.uint64]) -> int:
+    if not len(sketch):
+        return 0
+    bits = np.unpackbits(sketch.view(np.uint8))
+    hits, chance = bits[np.unique(evaluated) % np.uint64(len(bits))], bits.mean()
+    if binom.sf(int(hits.sum()) - 1, len(hits), chance) > _FALSE_ALARM:
+        return 0
+    return int(len(hits) - np.sum(hits == 0) / (1 - chance))
 
 
 def _coarse_matches(trained: NDArray[np.uint64], evaluated: NDArray[np.uint64], overlap: int) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from scipy.stats import norm
+from scipy.stats import norm, rankdata
 from sklearn.ensemble import ExtraTreesRegressor
 
 from .._tables.schema import Scaler
@@ -76,7 +76,7 @@ def _forest_residuals(halves: Flags) -> Callable[[Array, Array], Array]:
         # The line's fit is an input too, so that the trees can follow a boundary that runs across columns.
         inputs, left = np.c_[inputs, targets - by_line], np.empty_like(targets)
         for test in (halves, ~halves):
-            forest = ExtraTreesRegressor(20, min_samples_leaf=5, max_features=0.5, random_state=0)
+            forest = ExtraTreesRegressor(20, min_samples_leaf=3, random_state=0)
             forest.fit(inputs[~test], targets[~test].squeeze())
             left[test] = targets[test] - forest.predict(inputs[test]).reshape(test.sum(), -1)
         return np.where(left.var(0) < by_line.var(0), left - left.mean(0), by_line)
@@ -130,7 +130,7 @@ def _findings(data: Transitions) -> tuple[str, ...]:
     after = np.c_[before, actions[:, 1:]]
     questions = {
         ACTION: (before, actions[:, 1:] if actions.shape[1] == 2 else actions),
-        REWARD: (after, data.rewards[:, None]),
+        REWARD: (after, rankdata(data.rewards)[:, None]),  # So that one wild value finds nothing.
         ENDING: (after, data.terminals[:, None].astype(float)),
     }
     return tuple(

@@ -43,10 +43,10 @@ class Exact(gpytorch.models.ExactGP):
         return gpytorch.distributions.MultivariateNormal(mean, covariance)
 
 
-def curve(n):
+def curve(n, copies=1):
     rng = np.random.default_rng(0)
-    x = rng.uniform(-2, 2, (n, 2))
-    return x, 5 + np.sin(2 * x[:, 0]) + 0.5 * x[:, 1] + rng.normal(0, 0.2, n)
+    x = rng.uniform(-2, 2, (n, 2)).repeat(copies, axis=0)
+    return x, 5 + np.sin(2 * x[:, 0]) + 0.5 * x[:, 1] + rng.normal(0, 0.2, len(x))
 
 
 def fit(kernel, n=60, **settings):
@@ -68,10 +68,11 @@ KERNELS = {
 @pytest.mark.parametrize(("kernel", "n", "inducing_points"), KERNELS.values(), ids=KERNELS)
 def test_at_gamma_zero_a_fit_is_gpytorchs_exact_process(kernel, n, inducing_points, monkeypatch):
     monkeypatch.setattr(gp, "affordable_samples", lambda _: 2)
-    x, y = curve(n)
+    # Only a state that five subjects share can be an inducing point.
+    x, y = curve(n, copies := 5 if n < inducing_points else 1)
     states = 10 + 3 * x
     data = nq.Transitions.from_arrays(
-        states=states, actions=np.zeros(n, int), rewards=y, next_states=states, terminals=np.ones(n, bool)
+        states=states, actions=np.zeros(len(y), int), rewards=y, next_states=states, terminals=np.isfinite(y)
     )
     approximator = GaussianProcess(kernel, inducing_points=inducing_points, robust=False)
     model = nq.NFQI(approximator, gamma=0, draws=2000, device="cpu").fit(data)
@@ -81,7 +82,11 @@ def test_at_gamma_zero_a_fit_is_gpytorchs_exact_process(kernel, n, inducing_poin
     inputs, points = (torch.tensor((s - states.mean(0)) / states.std(0)) for s in (states, queries))
 
     exact = Exact(inputs, targets, process.kernel_, state["modal_prior"][0], state["modal_noise"][0])
-    evidence = n * gpytorch.ExactMarginalLogLikelihood(exact.likelihood, exact)(exact(inputs), targets).item()
+    evidence = (
+        n
+        * copies
+        * gpytorch.ExactMarginalLogLikelihood(exact.likelihood, exact)(exact(inputs), targets).item()
+    )
     assert -1e-3 < evidence - process.log_marginal_likelihood_ < (0.02 if n < inducing_points else 2)
 
     draws = torch.tensor(model.posterior(queries).draws[:1000, :, 0])  # Those of one sample of the scales.
@@ -120,7 +125,7 @@ def test_priors_constraints_and_fixed_parameters_hold_and_the_given_kernel_is_un
     )
     before = {name: value.clone() for name, value in kernel.state_dict().items()}
     bounded, informed, fixed = fit(kernel).kernel_.kernels
-    assert 0.35 < bounded.lengthscale < 0.4
+    assert 0.32 < bounded.lengthscale < 0.4  # From 0.3. Other samples stop between 0.33 and 0.37.
     assert informed.lengthscale.item() == pytest.approx(20, rel=0.02)
     assert fixed.raw_variance == 0
     torch.testing.assert_close(dict(kernel.state_dict()), before, rtol=0, atol=0)

@@ -83,8 +83,8 @@ def test_the_quick_mean_uses_gpytorchs_kernel(kernel):
     groups, actions = cells((15, 5), 2)
     x = np.random.default_rng(0).uniform(-2, 2, (len(groups), 2))
     model = regress(GaussianProcess(kernel), regression_design(x, actions, groups, 8), np.sin(x).sum(1))
-    logged = torch.tensor(x)  # At the inducing points, no draw has a remainder.
-    assert_allclose(model.quick_mean(0)(logged), model.predict(logged, 0).mean(0), atol=1e-3)
+    points = model.get_state()["inducing"]  # There no draw has a remainder.
+    assert_allclose(model.quick_mean(0)(points), model.predict(points, 0).mean(0), atol=1e-3)
 
 
 @torch.no_grad()

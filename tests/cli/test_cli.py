@@ -75,6 +75,7 @@ def test_a_background_that_is_not_text(labels, typed):
     assert nq.load("model.nq").groups_ == labels
 
 
+@pytest.mark.filterwarnings("ignore:Model .forest., fold 1. The fit gave some next states")
 def test_compare_matches_the_library(folder):
     printed = run(
         COMPARE + " --draws 16 --folds 3 --jobs 1 --seed 3 --no-policy-value --report report.html"

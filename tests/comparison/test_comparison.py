@@ -153,7 +153,7 @@ def test_a_folds_warnings_are_kept_and_said_once(data):
         ({}, {}, "must map names"),
         ([MODELS["full"]], {}, "must map names"),
         ({"bare": HierarchicalLinear()}, {}, "must map names"),
-        (MODELS | {"other": nq.NFQI(HierarchicalLinear())}, {}, "differ in gamma"),
+        (MODELS | {"other": nq.NFQI(HierarchicalLinear(), gamma=0.9)}, {}, "differ in gamma"),
         (MODELS | {"other": nq.NFQI(HierarchicalLinear(), gamma=0.5, forbid=[("low",)])}, {}, "in forbid"),
         (MODELS, {"folds": 1}, "at least 2"),
         (MODELS, {"folds": 50}, "'renal' has 40 independent"),

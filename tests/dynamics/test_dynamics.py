@@ -12,6 +12,7 @@ from nested_q._dynamics.model import learn_dynamics
 from nested_q._dynamics.rounds import choose
 from nested_q.approximators import HierarchicalLinear
 from nested_q.model._fitting import set_up
+from nested_q.model._settings import with_discount
 
 LINEAR = HierarchicalLinear()
 SLOPES = (0.5, 0.8)
@@ -43,7 +44,7 @@ def autoregression(rows, noise=0.3):
 
 def learned(data):
     model = model_based()
-    setup, rngs = set_up(data, model.get_params(deep=False))
+    setup, rngs = set_up(data, None, with_discount(model.get_params(deep=False), data))
     return learn_dynamics(model.dynamics, setup, rngs[-1])[0][0]
 
 

@@ -209,7 +209,9 @@ def test_data_that_cannot_be_fitted():
     with pytest.raises(nq.DataError, match="gamma = 1 needs episodes that end"):
         nq.NFQI(HierarchicalLinear(), gamma=1).fit(trial(terminal=None))
     with pytest.raises(nq.DataError, match="no row that is terminal or has a next state"):
-        nq.NFQI(HierarchicalLinear()).fit(trial(frame[frame["week"] == 0], terminal=None))
+        nq.NFQI(HierarchicalLinear()).fit(
+            trial(frame[frame["week"] == 0], terminal=None, last_rows="truncated")
+        )
     with pytest.raises(nq.DataError, match="Expected Transitions"):
         nq.NFQI(HierarchicalLinear()).fit(frame)
 

@@ -79,12 +79,12 @@ def test_an_unknown_group_is_refused(model, group, message):
 
 def test_the_difference_is_from_the_backgrounds_at_a_typical_level(model):
     def q(group):
-        return model.posterior(AT, group).draws
+        return model.posterior(AT, group, stage=1).draws
 
     assert_allclose(
-        model.group_difference(AT, ("renal", "B")).draws, q(("renal", "B")) - q(("typical", None))
+        model.group_difference(AT, ("renal", "B"), stage=1).draws, q(("renal", "B")) - q(("typical", None))
     )
-    renal = model.group_difference(AT, ("renal", None))
+    renal = model.group_difference(AT, ("renal", None), stage=1)
     assert_allclose(renal.draws, q(("renal", "A")) - q(("typical", "A")), atol=1e-9)
     assert_allclose(renal.contrast("high", "low").mean, 1, atol=0.6)
 

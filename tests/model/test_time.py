@@ -84,6 +84,13 @@ def test_q_holds_the_level_of_each_visit_and_survives_saving(tmp_path):
         model.predict([0.0])
 
 
+def test_states_with_no_time_get_the_middle_visit_if_the_best_action_is_the_same_at_all():
+    table = trial(3).assign(r=lambda rows: rows.r + 3 * rows.a)
+    model = nq.NFQI(HierarchicalLinear(), draws=16).fit(read(table))
+    with pytest.warns(nq.DataWarning, match="taken to be at visit 2"):
+        np.testing.assert_array_equal(model.posterior([0.0]).draws, model.posterior([0.0], stage=2).draws)
+
+
 def test_a_stationary_model_needs_no_time_and_a_time_in_the_state_is_not_added_again():
     table = trial()
     model = nq.NFQI(HierarchicalLinear(), draws=8).fit(read(table.drop(columns="done")))

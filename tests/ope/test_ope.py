@@ -158,7 +158,7 @@ def test_propensities_follow_the_tables_rows_however_it_is_ordered():
         (repeated, repeated["chance"]),
         (shuffled, shuffled[["chance"]]),
     ):
-        found = evaluate(trial(table), evenly, given, estimators="pdis").set_index("group")
+        found = evaluate(trial(table), evenly, given, gamma=0.9, estimators="pdis").set_index("group")
         assert_allclose(found.loc[by_hand.index, "value"], by_hand)
         assert set(found["behavior"]) == {"logged"}
     with pytest.raises(nq.DataError, match="index does not match"):

@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 
 import nested_q as nq
-from nested_q.transitions._fingerprints import fingerprints, shared_episodes
+from nested_q.transitions._fingerprints import fingerprints, of_whole_table, shared_episodes
+from nested_q.transitions._transitions import take
 
 SHAPES = {"wide": (300, 3, 30), "long": (200, 10, 1), "one step": (500, 1, 1), "levels": (400, 12, 2)}
 
@@ -64,6 +65,16 @@ def test_the_parts_of_a_table_share_nothing(shape, share):
     assert not shared(frame[~is_held], frame[is_held])
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_file_recognizes_a_part_of_its_table_but_no_single_episode(seed):
+    roles = {"episode": "id", "time": "t", "state": "x0", "action": "a", "reward": "r"}
+    own, other = (nq.Transitions.from_frame(table("long", one), **roles) for one in (seed, 9))
+    kept = of_whole_table(fingerprints(own.states, own))
+    part, single = take(own, own.episodes < 40), take(own, own.episodes == 0)
+    assert [shared_episodes(kept, one.states, one) for one in (own, part, single, other)] == [200, 40, 0, 0]
+    assert not np.isin(fingerprints(own.states, own), kept).any()
+
+
 def test_the_hashes_of_format_1_are_still_recognized():
     rng = np.random.default_rng(0)
     states, rewards = rng.normal(size=(2, 12))
@@ -72,4 +83,4 @@ def test_the_hashes_of_format_1_are_still_recognized():
     )
     episodes = np.c_[states, rewards].astype("<f4").reshape(4, -1)
     digests = b"".join(blake2b(episode.tobytes(), digest_size=8).digest() for episode in episodes[:3])
-    assert shared_episodes(np.sort(np.frombuffer(digests, "<u8")), data.states, data) == 3
+    assert shared_episodes(np.sort(np.frombuffer(digests, "<u8"))[None], data.states, data) == 3

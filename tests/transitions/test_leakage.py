@@ -73,7 +73,7 @@ def test_fit_and_evaluate_warn_unless_they_keep_to_the_cut():
     with pytest.warns(nq.FitWarning, match="gives the action away: in 100% of rows, 'dose' tells"):
         model.fit(data)
     model.set_params(forbid=[(1, ("dose", "<", 0.5)), (0, ("dose", ">", 0.5))]).fit(data)
-    options = {"behavior": np.full(len(data), 0.5), "estimators": "wis"}
+    options = {"behavior": np.ones(len(data)), "estimators": "wis"}
     with pytest.warns(nq.EvaluationWarning) as caught:
         nq.ope.evaluate(data, lambda s, g: np.tile([0.0, 1.0], (len(s), 1)), **options)
     assert "gives the action away" in str(caught[0].message)
