@@ -3,6 +3,7 @@
 import gymnasium
 
 from . import cartpole
+from ._generated import GeneratedProblem
 from .cartpole import NestedCartPole
 from .clusters import NestedClusters
 from .dosing import NestedDosing
@@ -42,6 +43,7 @@ for _env in (
     )
 
 __all__ = [
+    "GeneratedProblem",
     "NestedCartPole",
     "NestedClusters",
     "NestedDosing",

@@ -1,0 +1,235 @@
+"""A generated problem's logs, and the true values of policies in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from .._batched import Actions, Array
+from .._solvable import draw
+from .axes import AXES, draw_levels
+from .chart import Chart
+from .equations import Equations, Patients, Step
+from .planning import Plan
+
+GROUPS = ("background", "foreground")
+
+
+class _Visit(NamedTuple):
+    step: int
+    patients: Patients
+    states: Array
+    actions: Actions
+    outcome: Step
+    present: NDArray[np.bool_]
+
+
+class _Rule:
+    """A policy that knows the true equations."""
+
+    def __init__(self, chart: Chart, chances: Callable[[Patients, int], Array], *, uses_time: bool) -> None:
+        self._chart, self._chances, self.uses_time_ = chart, chances, uses_time
+
+    def __call__(self, states: Any, groups: Any, stage: int | None = None) -> Array:
+        if self.uses_time_ and stage is None:
+            raise ValueError("This policy depends on the visit. Give it as stage, from 1.")
+        states = np.asarray(states)
+        foreground = np.broadcast_to(np.asarray(groups) == GROUPS[1], len(states))
+        return self._chances(self._chart.read(states, foreground), (stage or 1) - 1)
+
+
+class GeneratedProblem:
+    """An invented clinic, with two groups. The seed draws its structure: a level for each of the `AXES`.
+
+    A policy is None, for the habit; a fitted model; or a function from states and groups to probabilities of
+    the `actions`. A patient keeps a treatment that cannot be stopped, whatever the policy says.
+
+    Args:
+        levels: To fix some axes, as in `steps="5 to 10"`.
+    """
+
+    AXES: ClassVar = AXES
+    """Each axis, with its levels."""
+
+    def __init__(self, seed: int, **levels: Any) -> None:
+        self.seed, self.levels = seed, draw_levels(seed, levels)
+        rng = np.random.default_rng([seed, 1])
+        self._equations = Equations(self.levels, rng)
+        self._chart = Chart(self._equations, rng)
+        foreground = int(rng.integers(30, min(300, self.levels["episodes"] // 3) + 1))
+        self.episodes = dict(zip(GROUPS, (self.levels["episodes"] - foreground, foreground), strict=True))
+        self.actions, self.state, self.horizon = (
+            self._equations.labels,
+            self._chart.names,
+            self._equations.horizon,
+        )
+        self._action_columns = ["first", "second"] if self.levels["actions"] == "two columns" else ["action"]
+
+    def __repr__(self) -> str:
+        return f"GeneratedProblem({self.seed}, {', '.join(f'{a}={level!r}' for a, level in self.levels.items())})"
+
+    @property
+    def roles(self) -> dict[str, Any]:
+        """The arguments of `Transitions.from_frame` for a `log`."""
+        roles = {name: name for name in ("episode", "time", "reward", "group", "terminal")}
+        if self.levels["endings"] == "unmarked":
+            del roles["terminal"]
+        return roles | {
+            "state": self.state,
+            "action": self._action_columns,
+            "actions": self.actions,
+            "background": GROUPS[0],
+            "real": [*self.state, "reward"],
+            "available": self._offers or None,
+        }
+
+    @property
+    def _offers(self) -> dict[Any, str]:
+        names = {label: f"offers {number}" for number, label in enumerate(self.actions)}
+        return names if self.levels["habit"] == "started once" else {}
+
+    def _frame(self, patients: Patients, states: Array, step: int) -> pd.DataFrame:
+        flags = dict(zip(self._offers.values(), self._equations.available(patients).T, strict=False))
+        groups = np.array(GROUPS)[patients.foreground.astype(int)]
+        return pd.DataFrame(
+            {"group": groups, "time": step, **dict(zip(self.state, states.T, strict=True)), **flags}
+        )
+
+    def _chances(self, policy: Any, patients: Patients, states: Array, step: int) -> Array:
+        if policy is None:
+            return self._equations.habit(patients, step)
+        when = {"stage": step + 1} if getattr(policy, "uses_time_", False) else {}
+        if not hasattr(policy, "predict"):
+            return np.asarray(
+                policy(states, np.array(GROUPS)[patients.foreground.astype(int)], **when), float
+            )
+        codes = {label: code for code, label in enumerate(self.actions)}
+        chosen = policy.predict(self._frame(patients, states, step), **when)
+        return np.eye(len(codes))[[codes[label] for label in chosen]]
+
+    def _visits(
+        self,
+        policy: Any,
+        patients: Patients,
+        rng: np.random.Generator,
+        first: int = 0,
+        forced: int | None = None,
+    ) -> Iterator[_Visit]:
+        """Those who have left are moved too, so that every policy meets the same random numbers."""
+        present = np.ones(len(patients.core), bool)
+        for step in range(first, self.horizon):
+            states, chances = self._chart.write(patients, rng), np.ones((len(present), len(self.actions)))
+            if step == first and forced is not None:
+                chances = chances * np.eye(len(self.actions))[forced]
+            else:
+                chances[present] = self._chances(policy, patients.take(present), states[present], step)
+            actions = draw(chances / chances.sum(1, keepdims=True), rng)
+            is_offered = self._equations.available(patients)[range(len(actions)), actions]
+            actions = np.where(is_offered, actions, patients.last)
+            outcome = self._equations.advance(patients, actions, step, rng)
+            yield _Visit(step, patients, states, actions, outcome, present)
+            patients, present = outcome.patients, present & ~outcome.ends
+            if not present.any():
+                return
+
+    def _cohort(self, sizes: Any, rng: np.random.Generator) -> Patients:
+        return self._equations.start(np.repeat([False, True], sizes), rng)
+
+    def log(self, seed: int = 0) -> pd.DataFrame:
+        """A table of the habit's decisions. Its `propensity` is the true chance of each logged action."""
+        rng, losses = np.random.default_rng([self.seed, 2, seed]).spawn(2)
+        cohort, tables = self._cohort(list(self.episodes.values()), rng), []
+        is_followed, labels = (
+            np.ones(len(cohort.core), bool),
+            pd.DataFrame(self.actions, columns=self._action_columns),
+        )
+        for step, patients, states, actions, outcome, present in self._visits(None, cohort, rng):
+            table = self._frame(patients, states, step).assign(
+                episode=range(len(actions)),
+                **labels.iloc[actions].reset_index(drop=True),
+                reward=outcome.rewards,
+                terminal=outcome.ends,
+                propensity=self._equations.habit(patients, step)[range(len(actions)), actions],
+            )
+            tables.append(table[present & is_followed])
+            is_followed &= losses.random(len(actions)) >= self._equations.dropout(patients, actions)
+        table = pd.concat(tables).sort_values(["episode", "time"], ignore_index=True)
+        return table if "terminal" in self.roles else table.drop(columns="terminal")
+
+    def _returns(self, visits: Iterator[_Visit], gamma: float, horizon: int | None) -> Array:
+        return np.sum(
+            [
+                gamma**ahead * visit.present * visit.outcome.expected_rewards
+                for ahead, visit in zip(range(horizon or self.horizon), visits, strict=False)
+            ],
+            axis=0,
+        )
+
+    def value(
+        self, policy: Any = None, *, gamma: float = 1.0, horizon: int | None = None, episodes: int = 10_000
+    ) -> pd.Series:
+        """By group, the mean return of so many episodes. All policies get the same patients and noise."""
+        rng = np.random.default_rng([self.seed, 3])
+        returns = self._returns(self._visits(policy, self._cohort(episodes, rng), rng), gamma, horizon)
+        return pd.Series(returns.reshape(2, -1).mean(1), pd.Index(GROUPS, name="group"))
+
+    def gain(self, policy: Any, **options: Any) -> pd.Series:
+        """By group, its `value` less the habit's."""
+        return self.value(policy, **options) - self.value(None, **options)
+
+    def q(
+        self,
+        states: Any,
+        group: str,
+        policy: Any,
+        *,
+        stage: int = 1,
+        gamma: float = 1.0,
+        episodes: int = 1000,
+    ) -> Array:
+        """(state, action) returns of each action and then the policy, for patients whose traits are unknown."""
+        rows, columns = np.asarray(states, float).repeat(episodes, axis=0), []
+        for action in range(len(self.actions)):
+            rng = np.random.default_rng([self.seed, 4])
+            drawn = self._equations.start(np.full(len(rows), group == GROUPS[1]), rng)
+            patients = self._chart.read(rows, drawn.foreground)._replace(traits=drawn.traits)
+            returns = self._returns(self._visits(policy, patients, rng, stage - 1, action), gamma, None)
+            columns.append(returns.reshape(-1, episodes).mean(1))
+        return np.column_stack(columns)
+
+    def _greedy(self, patients: Patients, scores: Array) -> Array:
+        return np.eye(len(self.actions))[
+            np.where(self._equations.available(patients), scores, -np.inf).argmax(1)
+        ]
+
+    @cached_property
+    def near_best(self) -> Callable[..., Array]:
+        """A policy from planning with the true equations, undiscounted. It takes the visit as `stage`."""
+        plan = Plan(self._equations, np.random.default_rng([self.seed, 5]))
+        return _Rule(self._chart, lambda p, step: self._greedy(p, plan.advantages(p, step)), uses_time=True)
+
+    @property
+    def fixed_policies(self) -> dict[str, Callable[..., Array]]:
+        """Good, bad and indifferent policies that need no fit and no time."""
+        equations, intensity = self._equations, self._equations.intensity
+
+        def myopic(patients: Patients, sign: int = 1) -> Array:
+            # The second term decides where no treatment has an effect.
+            scores = equations.effects(patients) + 1e-6 * np.outer(patients.core[:, -1] - 0.01, intensity)
+            return self._greedy(patients, sign * scores)
+
+        rules: dict[str, Callable[[Patients, int], Array]] = {
+            "myopic": lambda patients, _: myopic(patients),
+            "contrary": lambda patients, _: myopic(patients, -1),
+            "treat all": lambda patients, _: self._greedy(patients, intensity),
+            "treat the sick": lambda patients, _: self._greedy(
+                patients, np.outer(0.01 - patients.core[:, 0], intensity)
+            ),
+            "nudge": lambda patients, _: (myopic(patients) + equations.habit(patients, 1)) / 2,
+        }
+        return {name: _Rule(self._chart, rule, uses_time=False) for name, rule in rules.items()}
