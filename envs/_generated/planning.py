@@ -30,7 +30,7 @@ def _value_terms(equations: Equations, patients: Patients) -> Array:
 
 
 def _ridge(terms: Array, targets: Array) -> Array:
-    return np.linalg.solve(terms.T @ terms + 0.01 * np.eye(terms.shape[1]), terms.T @ targets)
+    return np.linalg.solve(terms.T @ terms + 0.01 * np.eye(terms.shape[1]), terms.T @ targets).astype(float)
 
 
 class Plan:
@@ -48,7 +48,7 @@ class Plan:
         self._slopes: dict[int, Array] = {}
         value = np.zeros(_value_terms(equations, patients).shape[1])
         for step, patients in reversed(list(enumerate(visited))):
-            seed = rng.integers(2**32)
+            seed = int(rng.integers(2**32))
 
             def q(actions: Actions, step: int = step, seed: int = seed, value: Array = value) -> Array:
                 moved = equations.advance(visited[step], actions, step, np.random.default_rng(seed))

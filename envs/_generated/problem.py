@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -71,7 +71,8 @@ class GeneratedProblem:
         self._action_columns = ["first", "second"] if self.levels["actions"] == "two columns" else ["action"]
 
     def __repr__(self) -> str:
-        return f"GeneratedProblem({self.seed}, {', '.join(f'{a}={level!r}' for a, level in self.levels.items())})"
+        levels = ", ".join(f"{axis}={level!r}" for axis, level in self.levels.items())
+        return f"GeneratedProblem({self.seed}, {levels})"
 
     @property
     def roles(self) -> dict[str, Any]:
@@ -192,7 +193,7 @@ class GeneratedProblem:
         gamma: float = 1.0,
         episodes: int = 1000,
     ) -> Array:
-        """(state, action) returns of each action and then the policy, for patients whose traits are unknown."""
+        """(state, action) returns of each action and then the policy, for patients of unknown traits."""
         rows, columns = np.asarray(states, float).repeat(episodes, axis=0), []
         for action in range(len(self.actions)):
             rng = np.random.default_rng([self.seed, 4])
@@ -211,25 +212,29 @@ class GeneratedProblem:
     def near_best(self) -> Callable[..., Array]:
         """A policy from planning with the true equations, undiscounted. It takes the visit as `stage`."""
         plan = Plan(self._equations, np.random.default_rng([self.seed, 5]))
-        return _Rule(self._chart, lambda p, step: self._greedy(p, plan.advantages(p, step)), uses_time=True)
+        planned = _Rule(
+            self._chart, lambda p, step: self._greedy(p, plan.advantages(p, step)), uses_time=True
+        )
+        myopic = _Rule(self._chart, self._myopic, uses_time=True)
+        # The plan rests on regressions, whose errors can cost more than looking ahead earns.
+        return max(planned, myopic, key=lambda policy: self.value(policy, episodes=3000).mean())
+
+    def _myopic(self, patients: Patients, _: int, sign: int = 1) -> Array:
+        # The second term decides where no treatment has an effect.
+        ties = 1e-6 * np.outer(patients.core[:, -1] - 0.01, self._equations.intensity)
+        return self._greedy(patients, sign * (self._equations.effects(patients) + ties))
 
     @property
     def fixed_policies(self) -> dict[str, Callable[..., Array]]:
         """Good, bad and indifferent policies that need no fit and no time."""
         equations, intensity = self._equations, self._equations.intensity
-
-        def myopic(patients: Patients, sign: int = 1) -> Array:
-            # The second term decides where no treatment has an effect.
-            scores = equations.effects(patients) + 1e-6 * np.outer(patients.core[:, -1] - 0.01, intensity)
-            return self._greedy(patients, sign * scores)
-
         rules: dict[str, Callable[[Patients, int], Array]] = {
-            "myopic": lambda patients, _: myopic(patients),
-            "contrary": lambda patients, _: myopic(patients, -1),
+            "myopic": self._myopic,
+            "contrary": partial(self._myopic, sign=-1),
             "treat all": lambda patients, _: self._greedy(patients, intensity),
             "treat the sick": lambda patients, _: self._greedy(
                 patients, np.outer(0.01 - patients.core[:, 0], intensity)
             ),
-            "nudge": lambda patients, _: (myopic(patients) + equations.habit(patients, 1)) / 2,
+            "nudge": lambda patients, _: (self._myopic(patients, 0) + equations.habit(patients, 1)) / 2,
         }
         return {name: _Rule(self._chart, rule, uses_time=False) for name, rule in rules.items()}

@@ -8,18 +8,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from joblib import Parallel, delayed
-from tqdm import tqdm
+import joblib
 
-from .._utils.messages import without_numbers
-from .._utils.parallel import alone
+from .._utils import tasks
 from .._utils.seeds import drawn
+from ..approximators._checks import check_level
 from ..comparison._rules import different_rules
-from ..errors import DataError, EvaluationWarning, FitWarning, NearTieWarning
+from ..errors import DataError
 from ..model._checkpoint import Checkpoint
 from ..model._estimator import as_rule
 from ..ope import Policy
-from ..ope._assessment import Trial
+from ..ope._assessment import conclude
+from ..ope._crossfit import CrossFit, Valued, subject_folds
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._time_effects import examined
@@ -27,38 +27,29 @@ from ._candidates import Candidates
 from ._findings import Findings
 from ._result import Analysis
 
-Caught = list[tuple[type[Warning], str]]
 
-
-def _whole(candidates: Candidates, data: Transitions, depth: int, level: float, seed: int) -> tuple[Any, ...]:
-    choice = candidates.choose(data, seed)
+def _whole(candidates: Candidates, crossfit: CrossFit, data: Transitions, level: float) -> tuple[Any, ...]:
+    choice = candidates.choose(data, crossfit.seed)
     try:
         groups: Any = different_rules(choice.model, data, level=level)
     except ValueError as error:
         groups = str(error)
-    return choice, as_rule(choice.model, data, depth), groups
+    rule = as_rule(choice.model, data, candidates.rule_depth)
+    return choice, rule, groups, [crossfit.shown(one) for one in (choice.model, rule)]
 
 
-def _fold(candidates: Candidates, trial: Trial, number: int, depth: int, seed: int) -> tuple[Any, ...]:
-    model = candidates.choose(train := trial.training_part(number), seed).model
-    return model, trial.terms(number, [model, as_rule(model, train, depth)])
+def _fold(candidates: Candidates, crossfit: CrossFit, number: int) -> tuple[Any, ...]:
+    model = candidates.choose(train := crossfit.training_part(number), crossfit.seed).model
+    return model, [
+        crossfit.terms(number, one) for one in (model, as_rule(model, train, candidates.rule_depth))
+    ]
 
 
-def _comparison(candidates: Candidates, data: Transitions, **options: Any) -> Any:
+def _comparison(candidates: Candidates, data: Transitions, crossfit: CrossFit, level: float) -> Any:
     try:
-        return candidates.compare(data, **options)
+        return candidates.compare(data, crossfit, level)
     except DataError as error:
         return str(error)
-
-
-def _recorded(name: Any, task: Callable[[], Any]) -> tuple[Any, tuple[Any, Caught]]:
-    """A worker's warnings would be lost, and a resumed run would not give them again."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.simplefilter("ignore", NearTieWarning)  # It is about the level of Q, which is not reported.
-        result = task()
-    ours = (FitWarning, EvaluationWarning)
-    return name, (result, [(w.category, str(w.message)) for w in caught if issubclass(w.category, ours)])
 
 
 def analyze(
@@ -69,7 +60,9 @@ def analyze(
     candidates: Mapping[str, Any] | None = None,
     rule_depth: int | None = None,
     behavior: Any = None,
+    learners: Any = None,
     folds: int = 3,
+    repeats: int | None = None,
     level: float = 0.9,
     seed: int | None = 0,
     n_jobs: int | None = None,
@@ -87,70 +80,58 @@ def analyze(
         candidates: Function classes or estimators by name, of which the one with the lowest held-out error
             is chosen. None follows `choose_model`; where a factored model does not suit, it takes the
             Gaussian process or the linear class. An estimator keeps its own settings, and a clash is refused.
-        behavior, folds, level: As for `ope.assess`.
+        behavior, learners, folds, repeats, level: As for `ope.assess`.
         seed: Of the folds, and of each candidate that has none of its own. None draws one.
         n_jobs, progress: As for `compare`.
         checkpoint: A file to keep each finished part in. The same call then resumes from it.
         settings: For every candidate's `NFQI`, such as `forbid`. `support` is True unless it is given.
     """
     require_transitions(data)
+    check_level(level)
     if seed is None and checkpoint is not None:
         raise ValueError("A run can resume from a checkpoint only with the same seed. Give seed a number.")
     data, seed = examined(data), drawn(seed)
     settings |= {"gamma": gamma, "horizon": horizon, "rule_depth": rule_depth, "seed": seed}
     pool = Candidates.of(candidates, data, settings)
-    first, rule_depth = next(iter(pool.models.values())), pool.rule_depth
-    _, (trial, at_start) = _recorded(
-        None,
-        partial(Trial, data, [Policy(first)], behavior, pool.settings["gamma"], None, folds, level, seed),
-    )
-    asked = {"rule_depth": rule_depth, "folds": folds, "level": level, "behavior": trial.behavior_digest}
+    first, tests = next(iter(pool.models.values())), subject_folds(data, folds, repeats, seed)
+    crossfit = CrossFit(data, tests, [Policy(first)], pool.settings["gamma"], None, seed, behavior, learners)
+    asked = {
+        "rule_depth": pool.rule_depth,
+        "folds": folds,
+        "repeats": len(tests),
+        "level": level,
+        "learners": learners,
+    }
     described = (
         asked | pool.settings | {"device": first.device, "models": pool.models, "eligible": pool.eligible}
     )
+    described["behavior"] = joblib.hash(crossfit.behavior.propensities if crossfit.behavior else behavior)
     saved = None if checkpoint is None else Checkpoint(checkpoint, described, data)
-    done: dict[Any, tuple[Any, Caught]] = (saved and saved.read()) or {}
+    work: dict[Any, Callable[[], Any]] = {
+        "comparison": partial(_comparison, pool, data, crossfit, level),  # The longest comes first.
+        "whole": partial(_whole, pool, crossfit, data, level),
+        **{number: partial(_fold, pool, crossfit, number) for number in crossfit.numbers},
+    }
+    comparison, whole, *by_fold = map(tasks.run(work, n_jobs, progress, saved).__getitem__, work)
 
-    tasks: dict[Any, Callable[[], Any]] = {"whole": partial(_whole, pool, data, rule_depth, level, seed)}
-    tasks |= {number: partial(_fold, pool, trial, number, rule_depth, seed) for number in trial.numbers}
-    hidden = None if progress is None else not progress
-    with tqdm(total=len(tasks) + 1, initial=len(done), desc="Fits", leave=False, disable=hidden) as bar:
-
-        def keep(name: Any, outcome: tuple[Any, Caught]) -> None:
-            done[name] = outcome
-            if saved:
-                saved.write(done)
-            bar.update()
-
-        calls = [delayed(alone)(_recorded, name, task) for name, task in tasks.items() if name not in done]
-        with warnings.catch_warnings():
-            # joblib replaces a worker whose memory has grown, which loses nothing.
-            warnings.filterwarnings("ignore", "A worker stopped while some jobs")
-            for finished in Parallel(n_jobs, return_as="generator_unordered")(calls):
-                keep(*finished)
-        if "comparison" not in done:
-            bar.set_description("Comparing classes")
-            options = {"folds": folds, "level": level, "seed": seed, "n_jobs": n_jobs, "progress": progress}
-            keep(*_recorded("comparison", partial(_comparison, pool, data, horizon=trial.steps, **options)))
-
-    (choice, rule, groups), caught = done["whole"]
-    models, terms = ([done[number][0][part] for number in trial.numbers] for part in (0, 1))
+    choice, rule, groups, shown = whole.result
+    models = [choice.model, *(one.result[0] for one in by_fold)]
     policy, of_rule = (
-        trial.conclude(terms, models, f"the {kind} learned without each of {folds} folds", own=place)
+        conclude(
+            crossfit, [Valued([one.result[1][place] for one in by_fold], shown[place])], models, level, kind
+        )
         for place, kind in enumerate(("policies", "rules"))
     )
-    notes = {without_numbers(text): (kind, text) for kind, text in (*at_start, *caught)}
-    for kind, text in (one for number in trial.numbers for one in done[number][1]):
-        notes.setdefault(without_numbers(text), (kind, f"In a fold's fit: {text}"))
+    notes = tasks.distinct(whole.notes, (note for one in by_fold for note in one.notes))
     if saved:
         saved.remove()
-    for kind, text in notes.values():
+    for kind, text in notes:
         warnings.warn(text, kind, stacklevel=2)
     asked |= {
-        "behavior": "estimated" if behavior is None else "given",
+        "behavior": "given" if crossfit.behavior else "estimated",
         "candidates": candidates,
     } | pool.settings
-    findings = Findings(data, choice, policy, done["comparison"][0], groups, asked)
+    findings = Findings(data, choice, policy, comparison.result, groups, asked)
     return Analysis(
-        choice.model, policy.verdict, rule, of_rule.verdict, [text for _, text in notes.values()], findings
+        choice.model, policy.verdict, rule, of_rule.verdict, [text for _, text in notes], findings
     )

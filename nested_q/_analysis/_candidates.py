@@ -15,9 +15,11 @@ from .._utils.classes import APPROXIMATORS, approximator
 from ..approximators._checks import require_counts
 from ..comparison import Comparison, compare
 from ..comparison._choice import Choice, choose_model, obstacle_to_factoring
+from ..comparison._compare import on_folds
 from ..errors import DataError, FitWarning
 from ..model import NFQI
 from ..model._settings import check_settings, checked_data, with_discount
+from ..ope._crossfit import CrossFit
 from ..transitions import Transitions
 from ..transitions._transitions import take
 
@@ -39,6 +41,11 @@ def sample(data: Transitions, seed: int) -> Transitions:
     cap = next((cap for cap in caps if np.minimum(sizes, cap).sum() <= _MOST_ROWS), caps[-1])
     chances = np.random.default_rng(seed).random(data.subjects.max() + 1)
     return take(data, chances[data.subjects] * sizes[data.groups] < cap) if len(data) > _MOST_ROWS else data
+
+
+def _quietly() -> warnings.catch_warnings:
+    """A comparison's warnings stay in its notes, since they are not about the model that is chosen."""
+    return warnings.catch_warnings(action="ignore", category=FitWarning)
 
 
 def _own_settings(candidate: Any) -> dict[str, Any]:
@@ -100,12 +107,17 @@ class Candidates:
             models[name] = clone(model)
         return cls(models, eligible, settings, rule_depth)
 
-    def compare(self, data: Transitions, names: Any = None, **options: Any) -> Comparison:
-        """Its warnings stay in its notes, since they are not about the model that is chosen."""
-        models = {name: clone(self.models[name]).set_params(draws=_DRAWS) for name in names or self.models}
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FitWarning)
-            return compare(models, sample(data, options["seed"]), **options)
+    def _quick(self, names: Any) -> dict[str, NFQI]:
+        return {name: clone(self.models[name]).set_params(draws=_DRAWS) for name in names}
+
+    def compare(self, data: Transitions, crossfit: CrossFit, level: float) -> Comparison:
+        """On the verdict's folds, unless it takes a sample or those leave a group out."""
+        models, tests = self._quick(self.models), crossfit.tests[: crossfit.folds]
+        options: dict[str, Any] = {"level": level, "seed": crossfit.seed, "horizon": crossfit.horizon}
+        with _quietly():
+            if len(data) <= _MOST_ROWS and tests.any(0).all():
+                return on_folds(models, data, tests, crossfit, **options)
+            return compare(models, sample(data, crossfit.seed), folds=len(tests), progress=False, **options)
 
     def choose(self, data: Transitions, seed: int) -> Choice:
         """From these data alone, and fitted to all of them."""
@@ -114,9 +126,9 @@ class Candidates:
         name, reason = self.eligible[0], "it was the only candidate"
         if len(self.eligible) > 1:
             try:
-                table = self.compare(
-                    data, self.eligible, folds=3, seed=seed, policy_value=False, progress=False
-                ).table
+                with _quietly():
+                    models, few = self._quick(self.eligible), sample(data, seed)
+                    table = compare(models, few, folds=3, seed=seed, policy_value=False, progress=False).table
             except DataError as error:
                 reason = f"the candidates could not be compared ({str(error).partition('. ')[0]})"
             else:

@@ -14,7 +14,6 @@ import pandas as pd
 from .._tables.columns import listed
 from .._tables.labels import as_text
 from ..model._estimator import fitted
-from ..ope._stagewise import MOST_STAGES
 from ..plots._html import picture
 from ..transitions._arguments import arguments
 from ..transitions._episodes import sampled_rows
@@ -28,7 +27,7 @@ _REFERENCES = (
     "Nested fitted Q-iteration: Mandyam, Jones, Laudanski and Engelhardt (2021), Nested policy "
     "reinforcement learning.",
     "Double reinforcement learning: Kallus and Uehara (2022), Operations Research 70(6).",
-    "Augmented inverse probability weighting: Zhang, Tsiatis, Laber and Davidian (2013), Biometrika 100(3).",
+    "Sequential regression: Díaz, Williams, Hoffman and Schenck (2021), doi:10.1080/01621459.2021.1955691.",
     "Policy trees: Sverdrup, Kanodia, Zhou, Athey and Wager (2020), Journal of Open Source Software 5(50).",
     "The Markov check: Shah and Peters (2020), Annals of Statistics 48(3).",
     "Sensitivity: Bruns-Smith and Zhou (2023), Robust fitted-Q-evaluation and iteration under sequentially "
@@ -110,16 +109,20 @@ def trust(found: Findings, notes: Sequence[str]) -> Iterator[str]:
 
 
 def methods(found: Findings) -> Iterator[str]:
-    model, schema, folds = found.choice.model, found.data.schema, found.assessment.models
-    is_short = found.assessment.verdict.attrs["horizon"] <= MOST_STAGES or not model.gamma_
+    model, schema, folds = (
+        found.choice.model,
+        found.data.schema,
+        found.assessment.models[: found.settings["folds"]],
+    )
     yield tag(
         "p",
         "Q, the expected total reward of an action, was fitted as a shared function plus a group's own, by "
         f"{'backward induction' if model.horizon else 'fitted Q-iteration'}. The rule is the tree "
         "that loses the least of it. The choice of class, the fit and the rule were repeated without each of "
-        f"{found.settings['folds']} folds of patients, and valued on that fold by "
-        f"{'augmented inverse probability weighting' if is_short else 'double reinforcement learning'}. "
-        "The gain is the mean of those policies' gains.",
+        f"{found.settings['folds']} folds of patients, and valued on that fold by a doubly robust estimate: "
+        "sequential regression, corrected by balanced inverse probability weights. "
+        + f"The split was made {found.settings['repeats']} times. " * (found.settings["repeats"] > 1)
+        + "The gain is the mean of those policies' gains, and its interval holds for the policy shown too.",
     )
     if folds:
         classes = [type(one.approximator).__name__ for one in (*folds, model)]

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from .._fqi.resources import require_memory
-from .._fqi.support import Support
 from .._tables.schema import Scaler
+from .._usual_care.support import centres_of
 from .._utils.arrays import Array, Codes
 from .._utils.clustering import nearest
 from ..approximators._actions import ActionColumn
@@ -57,15 +57,15 @@ def view(steps: Steps, scaler: Scaler, centres: Array, rng: np.random.Generator)
     return View(steps, representation, anchoring.choose(steps, representation, centres, rng))
 
 
-def survey(data: Transitions, rng: np.random.Generator) -> tuple[View, Support]:
+def survey(data: Transitions, rng: np.random.Generator) -> View:
     """Of a log as it stands, outside any fit. Some row must have a next state."""
     scaler = Scaler.learn(data.schema.columns, data.states)
-    support, used = Support.learn(data, lambda states, _: scaler(states), rng), take(data, data.usable)
+    centres, used = centres_of(rng.permutation(scaler(data.states)), rng), take(data, data.usable)
     following = filled_next_states(used)
     steps = Steps(
         used.states, used.actions, used.groups, following, used.rewards, ~used.terminals, used.subjects
     )
-    return view(steps, scaler, support.centres, rng), support
+    return view(steps, scaler, centres, rng)
 
 
 def planner(

@@ -66,14 +66,14 @@ class Planner:
         self._shares, self._rewards, self._moves = np.hstack(shares), np.hstack(rewards), vstack(moves, "csr")
         self._correction, self._steps, self._anchors = Correction(steps, anchors, shape), steps, anchors
         self._values = np.zeros(self._terms.shape[1])
-        self.shape, self._known = shape, np.ones(shape[:2])
+        self.shape = shape
         self.discounts = gamma * self._shares[0]
         """For each row, with its chance of going on."""
         self.smooth_rewards = (self._shares * self._rewards).sum(0)
         """Without the cells' effects."""
         self.is_levelled = np.zeros(shape[:2], bool)
         """(group, anchor) whose slopes were taken away."""
-        self._is_slope = np.arange(self._terms.shape[0]) % (self._terms.shape[0] // self._known.size) > 0
+        self._is_slope = np.arange(self._terms.shape[0]) % (self._terms.shape[0] // self.is_levelled.size) > 0
         self._horizon = (gamma ** np.arange(max_iter)).sum()
 
     def look_ahead(self, rewards: Array, values: Array) -> Array:
@@ -92,13 +92,6 @@ class Planner:
         self.is_levelled = self.is_levelled | is_cut.reshape(*self.shape[:2], -1).any(2)
         return self.expected(values)
 
-    def allow_for_dropout(self, known: Array) -> None:
-        """Given the (group, anchor) share of next states that are known. The model saw only those rows go on,
-        but every row that ended."""
-        shares = np.r_[self._shares[:1] / known.repeat(self.shape[2]), self._shares[1:]]
-        shares, self._known = shares / shares.sum(0), known
-        self.discounts, self.smooth_rewards = self._gamma * shares[0], (shares * self._rewards).sum(0)
-
     def _forecasts(self) -> Iterator[Forecast]:
         for rows in chunks(len(self._situations.actions)):
             yield self._model.forecast(self._situations.at(rows))
@@ -110,17 +103,6 @@ class Planner:
     def advance(self, taken: Array) -> Array:
         """From (group, anchor, action) chances to the discounted (group, anchor) ones a step later."""
         return (self.discounts * taken.ravel() @ self._moves @ self._terms).reshape(taken.shape[:2])
-
-    def logged_moves(self) -> tuple[csr_array, Array]:
-        """The discounted (row, state) counts of where the logged steps led, and each row's steps."""
-        steps, anchors, size = self._steps, self._anchors, math.prod(self.shape)
-        cells = np.ravel_multi_index((steps.groups, anchors.of_state, steps.actions), self.shape)
-        reached = steps.groups * self.shape[1] + anchors.of_next
-        weights = np.where(steps.goes_on, 1 / self._known[steps.groups, anchors.of_state], 1)
-        counts = csr_array(
-            (self._gamma * weights * steps.goes_on, (cells, reached)), (size, self._known.size)
-        )
-        return counts, np.bincount(cells, weights, size).astype(float)
 
     def rewards(self, values: Array) -> Array:
         """With the effects of the cells that the logged rows show, where the states have these values."""

@@ -76,10 +76,13 @@ class Mask:
             for action, *conditions in rules
         ]
 
+    def available(self, states: Array) -> Flags:
+        return is_available(self._schema.columns, self._schema.actions, states)
+
     def __call__(self, states: Array, groups: Codes) -> Flags:
         """(state, action): True where the action is available, and no rule has all its conditions met."""
         columns = [*states.T, *self._levels[groups].T]
-        allowed = is_available(self._schema.columns, self._schema.actions, states)
+        allowed = self.available(states)
         for action, conditions in self._rules:
             met = [condition.holds(columns[condition.position]) for condition in conditions]
             allowed[:, action] &= ~np.all(met, axis=0)

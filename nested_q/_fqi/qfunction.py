@@ -15,12 +15,12 @@ from torch import Tensor
 from .._tables.groups import Grouping
 from .._tables.schema import Scaler
 from .._tables.units import Units
+from .._usual_care.support import Support, UsualCare
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators.base import Approximator, Parameter
 from .constraints import Mask
 from .resources import require_memory
 from .schemes import Phase
-from .support import Support, UsualCare
 
 _CHUNK = 4096
 """States. With 128 draws of 50 actions, 200 MB."""
@@ -127,7 +127,8 @@ class QFunction:
         return self.support
 
     def usual_care(self, states: Array, groups: Codes) -> UsualCare:
-        return self.learned_support(self.scaled(states, groups), groups, self.least_propensity)
+        available = self.mask.available(states)
+        return self.learned_support(self.scaled(states, groups), groups, available, self.least_propensity)
 
     def permitted(self, states: Array, groups: Codes) -> Flags:
         """(state, action): whether the action was ever logged in that stage, and is not ruled out."""

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from .._tables.columns import listed
 from .._tables.labels import stacked
+from .._utils.arrays import Flags
 from .._utils.estimands import estimand
 from .._utils.html import captioned, rounded
 from .._utils.parallel import alone
@@ -26,7 +27,7 @@ from ..approximators.base import Approximator
 from ..errors import DataError, FitWarning, NearTieWarning, SupportWarning
 from ..model import NFQI
 from ..model._settings import with_discount
-from ..ope._crossing import Crossing
+from ..ope._crossfit import CrossFit
 from ..ope._fqe import Settings
 from ..ope._log import choose_horizon
 from ..ope._policies import for_stages
@@ -107,8 +108,8 @@ def compare(
         seed: Of the folds. Each model keeps its own.
         policy_value: Also value each fold's policy on its held-out episodes: with True as `ope.assess` does,
             or by FQE with the function class that is given.
-        horizon: The steps that this value counts, by default as in `ope.evaluate`. Episodes may be truncated
-            earlier.
+        horizon: The steps that this value counts, by default the longest episode, or for FQE as in
+            `ope.evaluate`. Episodes may be truncated earlier.
         n_jobs: Fits to run at once, through joblib. Under its Dask backend, −1 uses the cluster.
         progress: Show a progress bar on stderr; None shows it on a terminal only.
     """
@@ -116,22 +117,43 @@ def compare(
     check_level(level)
     require_transitions(data)
     data, seed = examined(data), drawn(seed)
-    models = sharing_discount(models, data)
+    models, tests = sharing_discount(models, data), np.array(splitter(data).folds(folds, seed))
+    return on_folds(models, data, tests, policy_value, level, seed, horizon, n_jobs, progress)
+
+
+def on_folds(
+    models: Mapping[str, NFQI],
+    data: Transitions,
+    tests: Flags,
+    policy_value: Any,
+    level: float,
+    seed: int,
+    horizon: int | None = None,
+    n_jobs: int | None = None,
+    progress: bool | None = False,
+) -> Comparison:
+    """`tests` has (fold, row) flags. `policy_value` may be a `CrossFit` whose first folds are those."""
+    folds, by_fqe = len(tests), not isinstance(policy_value, bool | CrossFit)
     gamma, stages = (getattr(next(iter(models.values())), name) for name in ("gamma", "horizon"))
     check_data(data, 0 if stages else gamma)
     given, (data, horizon) = data, for_stages(data, list(models.values()), horizon)
-    steps = None if policy_value is False else choose_horizon(data, horizon, extrapolate=horizon is not None)
-    whole = list(given.folds(folds, seed=seed))
+    steps = (
+        None if policy_value is False else choose_horizon(data, horizon, horizon is not None or not by_fqe)
+    )
+    whole = [(take(given, ~test), take(given, test)) for test in tests]
     seen = [(staged(train, stages), staged(test, stages)) for train, test in whole]
     parts = [(train, take(test, test.usable)) for train, test in seen]
     if not all(len(test) for _, test in parts):
         raise DataError("One fold has no row that is terminal or has a next state. Use fewer folds.")
     scored = _scored_groups(data, parts)
     valuations: Sequence[Valuation | None] = [None] * folds
-    if steps is not None and policy_value is True:
-        valuations = _by_ratios(data, folds, gamma, steps, seed, n_jobs) or valuations
-    elif steps is not None:
+    if steps is not None and by_fqe:
         valuations = [ByFQE(Settings.checked(policy_value, None), steps)] * folds
+    elif steps is not None:
+        crossfit = (
+            CrossFit(data, tests[None], [], gamma, steps, seed) if policy_value is True else policy_value
+        )
+        valuations = [ByRatios(crossfit, number) for number in range(folds)]
     outcomes = _run(models, whole, level, valuations, n_jobs, progress)
     notes = _notes(outcomes)
     finished = {name: own for name, own in outcomes.items() if not any(o.failure for o in own)}
@@ -156,14 +178,14 @@ def compare(
             2, "value", values["value"].reindex(pd.MultiIndex.from_frame(table[["group", "model"]])).array
         )
         table.attrs = values.attrs = estimand("each model's policy", gamma, steps)
-        values.attrs["method"] = "double reinforcement learning" if policy_value is True else "FQE"
+        values.attrs["method"] = "FQE" if by_fqe else "double reinforcement learning"
     result = Comparison(table, by_group(agreements), by_group(calibrations), values, notes, folds, level)
     for failure in failures(result):
-        warnings.warn(failure, FitWarning, stacklevel=2)
+        warnings.warn(failure, FitWarning, stacklevel=3)
     for note in first_notes(result).itertuples():
         if note.kind not in ("failure", NearTieWarning.__name__):
             kind = SupportWarning if note.kind == SupportWarning.__name__ else FitWarning
-            warnings.warn(f"Model {note.model!r}, fold {note.fold}: {note.message}", kind, stacklevel=2)
+            warnings.warn(f"Model {note.model!r}, fold {note.fold}: {note.message}", kind, stacklevel=3)
     return result
 
 
@@ -197,23 +219,9 @@ def _scored_groups(data: Transitions, parts: Sequence[Fold]) -> list[int]:
             f"Group {listed(others)} has too few episodes or subjects to hold one out, so it is fitted "
             "but not scored. To score it, merge it with another.",
             FitWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return scored
-
-
-def _by_ratios(
-    data: Transitions, folds: int, gamma: float, horizon: int, seed: int, n_jobs: int | None
-) -> list[ByRatios]:
-    crossing = Crossing(
-        data, np.array(splitter(data).folds(folds, seed)), data.action_labels, gamma, horizon, seed
-    )
-    if not crossing.numbers:
-        message = (
-            "Too few rows have a next state to value the policies. Use horizon=1, or policy_value=False."
-        )
-        warnings.warn(message, FitWarning, stacklevel=3)
-    return Parallel(n_jobs)(delayed(alone)(ByRatios.fit, crossing, number) for number in crossing.numbers)
 
 
 def _values(
@@ -233,7 +241,7 @@ def _values(
         elif isinstance(valuations[0], ByFQE):
             by_model[name] = lines_by_fqe(found, data, valuations[0].horizon, gamma, level)
         else:
-            by_model[name] = lines_by_ratios(valuations, found, level)
+            by_model[name] = lines_by_ratios(valuations[0].crossfit, found, level)
     blank = dict.fromkeys(["group", "model", "value", "lower", "upper", "logged"], np.nan)
     lines = [
         blank | {"group": data.group_labels[group], "model": name} | by_model[name].get(group, {})

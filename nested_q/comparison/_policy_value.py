@@ -13,8 +13,7 @@ from .._utils.arrays import Array
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..ope import _fqe
-from ..ope._crossing import Crossing, Fold
-from ..ope._drl import Terms
+from ..ope._crossfit import CrossFit, Terms, Valued
 from ..ope._log import Log, within, without_policy
 from ..ope._policies import query_log
 from ..posterior import Draws
@@ -26,27 +25,21 @@ _MOST_STARTS = 2000
 
 
 class ByRatios(NamedTuple):
-    """One fold's double reinforcement learning. Its models serve every candidate."""
+    """One fold of the doubly robust estimate. Its propensities serve every candidate."""
 
-    crossing: Crossing
-    fold: Fold
-    usual: Terms
-
-    @classmethod
-    def fit(cls, crossing: Crossing, number: int) -> ByRatios:
-        fold = crossing.fold(number)
-        return cls(crossing, fold, crossing.terms(fold, None))
+    crossfit: CrossFit
+    number: int
 
     def __call__(
         self, model: NFQI, train: Transitions, test: Transitions, seed: int
     ) -> tuple[Terms, list[str]]:
-        return self.crossing.terms(self.fold, model), []
+        return self.crossfit.terms(self.number, model), []
 
 
-def lines_by_ratios(folds: Sequence[ByRatios], terms: Sequence[Terms], level: float) -> dict[int, dict]:
+def lines_by_ratios(crossfit: CrossFit, terms: Sequence[Terms], level: float) -> dict[int, dict]:
     """By group."""
     lines = {}
-    for group, gain in folds[0].crossing.gains(terms, [fold.usual for fold in folds]).items():
+    for group, gain in crossfit.gains(Valued(terms)).items():
         value, difference = gain.value(level), gain.difference(level)
         lines[group] = value._asdict() | {
             "logged": value.value - difference.value,

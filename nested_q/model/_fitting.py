@@ -22,7 +22,7 @@ from .._fqi.schemes import as_fitted, phases
 from .._fqi.setup import Setup, effective_horizon, encode
 from .._fqi.stages import with_empty_stages
 from .._fqi.stopping import default_max_iter
-from .._fqi.support import Support, is_automatic, least_propensity
+from .._usual_care.support import Support, is_automatic, least_propensity
 from ..approximators._backfitting import as_approximator
 from ..approximators.base import Approximator
 from ..transitions import Transitions

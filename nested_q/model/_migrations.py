@@ -82,6 +82,9 @@ def _from_1(manifest: Manifest, arrays: Arrays) -> None:
 def _from_2(manifest: Manifest, arrays: Arrays) -> None:
     if "support/centres" in arrays:
         arrays["support/cells"] = arrays.pop("support/centres")
+        # Its habit was the trees alone.
+        logit = {name: np.zeros(0) for name in ("column", "cut", "slope", "shift", "gain", "terms", "slopes")}
+        arrays |= {f"support/{name}": part for name, part in (logit | {"exponents": np.eye(2)[0]}).items()}
     for prefix in _networks(arrays):
         last = len(arrays[f"{prefix}shape"]) - 3
         arrays |= {prefix + name: arrays.pop(f"{prefix}{name}_{last}") for name in ("mean", "gain")}

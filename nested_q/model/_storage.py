@@ -19,7 +19,6 @@ from sklearn.base import clone
 from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
 from .._fqi.schemes import as_fitted, phases
-from .._fqi.support import Support, least_propensity
 from .._rules.leaves import Leaf
 from .._tables.actions import ActionColumn
 from .._tables.groups import GroupColumn, Grouping
@@ -27,6 +26,7 @@ from .._tables.protocol import Protocol
 from .._tables.schema import Scaler, Schema
 from .._tables.state import StateColumn
 from .._tables.units import Units
+from .._usual_care.support import Support, least_propensity
 from .._utils.files import replacing
 from ..errors import ModelFileError
 from ..transitions._clock import Clock

@@ -3,37 +3,28 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from numbers import Integral
+from functools import partial
 from typing import Any
 
-import joblib
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
-from tqdm import tqdm
 
+from .._utils import tasks
 from .._utils.estimands import estimand
 from .._utils.html import captioned, rounded
-from .._utils.messages import without_numbers
 from .._utils.seeds import drawn
-from ..approximators._checks import check_gamma, check_level, require_number
-from ..errors import FitWarning, NearTieWarning
+from ..approximators._checks import check_level, require_number
 from ..model import NFQI
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._time_effects import examined
-from ..transitions._transitions import take
-from . import _behavior, _verdict, _warnings
-from ._crossing import Crossing, subject_folds
-from ._drl import Terms
+from . import _verdict, _warnings
+from ._crossfit import CrossFit, Terms, Valued, subject_folds
 from ._gains import Gain
-from ._log import choose_horizon
-from ._markov import check_markov
-from ._policies import PolicyLike, as_function, for_stages, gamma_of, is_unfitted, known_actions
+from ._policies import PolicyLike, as_function, gamma_of, is_unfitted
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,7 +36,9 @@ class Assessment:
     markov: pd.DataFrame
     """As `check_markov` gives it."""
     models: list[NFQI]
-    """The policy's fit without each fold; none for a fixed policy."""
+    """The policy's fit without each fold, repeat after repeat; none for a fixed policy."""
+    model: NFQI | None
+    """Its fit to all the data, for which the interval holds too."""
     level: float
     _gains: dict[Any, Gain]
 
@@ -86,114 +79,93 @@ def assess(
     *,
     against: PolicyLike | None = None,
     behavior: Any = None,
+    learners: Any = None,
     gamma: float | None = None,
     horizon: int | None = None,
     folds: int | None = None,
+    repeats: int | None = None,
     level: float = 0.9,
     seed: int | None = 0,
     progress: bool | None = None,
 ) -> Assessment:
-    """Say for each group whether a policy is better than usual care, by double reinforcement learning.
+    """Say for each group whether a policy is better than usual care, by a doubly robust estimate.
 
     Args:
-        policy: As for `evaluate`; or an unfitted model, or a `Policy` of one. That is fitted without each
-            fold and valued on it, so the estimate is of the mean gain of those fits' policies.
+        policy: As for `evaluate`; or an unfitted model, or a `Policy` of one. That is fitted to all the data,
+            and again without each fold, on which that fit is valued. So is a model that has seen these data.
         against: Another such policy, in place of usual care. The difference is paired by subject.
         behavior: As for `evaluate`.
+        learners: A list of scikit-learn estimators to stack in place of the default ones: regressors for Q,
+            and classifiers for the propensities and for dropout.
         gamma: The discount; None takes the policy's model's, or else `NFQI`'s default for this table
             and horizon.
         horizon: The steps that count; None takes the model's stages, or else the longest episode. Episodes
             may be cut off earlier.
-        folds: None takes 3 where a model is to be fitted, and otherwise 2.
+        folds: None takes 3.
+        repeats: Of the split into folds. None takes 4 for up to 150 subjects, and 1 for more than 300.
         progress: Show a progress bar on stderr; None shows it on a terminal only.
     """
     require_transitions(data)
-    policies = [as_function(one) for one in ((policy,) if against is None else (policy, against))]
-    is_learned = is_unfitted(policies[0])
+    check_level(level)
     data, seed = examined(data), drawn(seed)
-    policies = [_with_discount(one, data, gamma) for one in policies]
-    gamma = gamma_of(policies[0], data, horizon) if gamma is None else gamma
-    if folds is None:
-        folds = 3 if any(map(is_unfitted, policies)) else 2
-    trial = Trial(data, policies, behavior, gamma, horizon, folds, level, seed)
-    terms: list[list[Terms]] = []
-    cautions: dict[str, warnings.WarningMessage] = {}
-    models: list[NFQI] = []
-    for number in tqdm(trial.numbers, leave=False, disable=None if progress is None else not progress):
-        chosen = [_learned(one, trial.training_part(number), cautions) for one in policies]
-        models += [chosen[0].model] if is_learned else []
-        terms.append(trial.terms(number, chosen))
-    for caution in cautions.values():
-        warnings.warn(f"In a fold's fit: {caution.message}", caution.category, stacklevel=2)
-    whose = f"the policies learned without each of {folds} folds" if is_learned else "the policy"
-    return trial.conclude(terms, models, whose, against=None if against is None else 1)
+    shown = [as_function(one) for one in ((policy,) if against is None else (policy, against))]
+    shown = [_with_discount(one, data, gamma) for one in shown]
+    gamma, policies = (
+        gamma_of(shown[0], data, horizon) if gamma is None else gamma,
+        [_unseen(one, data) for one in shown],
+    )
+    tests = subject_folds(data, 3 if folds is None else folds, repeats, seed)
+    crossfit = CrossFit(data, tests, shown, gamma, horizon, seed, behavior, learners)
+    work: dict[Any, Any] = {"whole": partial(_whole, crossfit, shown, policies, data)}
+    work |= {number: partial(_fold, crossfit, policies, number) for number in crossfit.numbers}
+    whole, *by_fold = map(tasks.run(work, None, progress).__getitem__, work)
+    for kind, text in tasks.distinct(whole.notes, (note for one in by_fold for note in one.notes)):
+        _warnings.warn(text, kind)
+    valued = [
+        Valued([one.result[place][1] for one in by_fold], whole.result[place][1])
+        for place in range(len(shown))
+    ]
+    models = [one.result[0][0].model for one in (whole, *by_fold)] if is_unfitted(policies[0]) else []
+    return conclude(crossfit, valued, models, level)
 
 
-class Trial:
-    """An assessment's steps: its folds can be worked apart, and with policies that are chosen in any way."""
+def conclude(
+    crossfit: CrossFit, valued: Sequence[Valued], models: list[NFQI], level: float, kind: str = "policies"
+) -> Assessment:
+    """Of one policy against usual care, or against a second. `models` has the fit to all the data first."""
+    gains, data = crossfit.gains(*valued), crossfit.data
+    whose = f"the {kind} learned without each of {crossfit.folds} folds" if models else "the policy"
+    baseline = "usual care" if len(valued) == 1 else "the other policy"
+    verdict = _verdict.table(data, gains, crossfit.markov, baseline, level)
+    verdict.attrs = estimand(f"{whose}, less that of {baseline},", crossfit.gamma, crossfit.horizon)
+    by_label = {data.group_labels[code]: gain for code, gain in gains.items()}
+    return Assessment(verdict, crossfit.markov, models[1:], next(iter(models), None), level, by_label)
 
-    def __init__(
-        self,
-        data: Transitions,
-        policies: Sequence[Any],
-        behavior: Any,
-        gamma: float,
-        horizon: int | None,
-        folds: int,
-        level: float,
-        seed: int,
-    ) -> None:
-        """`policies` are functions, fitted or not, like those that will be valued."""
-        check_gamma(gamma)
-        check_level(level)
-        require_number("folds", folds, "a whole number of at least 2", 2, kind=Integral)
-        self._given, self._gamma, self._level, self._seed = data, float(gamma), level, seed
-        self._data, horizon = for_stages(data, [*policies, behavior], horizon)
-        self.steps = choose_horizon(self._data, horizon, extrapolate=True)
-        fixed = [one for one in policies if not is_unfitted(one)]
-        for one in fixed:
-            _warnings.of_training_episodes(one, self._data)
-        self._propensities = None
-        if behavior is not None:
-            log, logging = _behavior.logged_propensities(behavior, self._data)
-            _warnings.of_wrong_propensities(log, logging)
-            self._propensities = logging.propensities
-        self._tests, actions = subject_folds(data, folds, seed), known_actions(self._data, fixed)
-        self._crossing = Crossing(self._data, self._tests, actions, self._gamma, self.steps, seed)
-        self.numbers = self._crossing.numbers
 
-    @property
-    def behavior_digest(self) -> str:
-        return joblib.hash(self._propensities)
+def _whole(
+    crossfit: CrossFit, shown: Sequence[Any], policies: Sequence[Any], data: Transitions
+) -> list[tuple[Any, list[Terms]]]:
+    learned = [_learned(one, data) for one in shown]
+    return [
+        (one, crossfit.shown(one) if is_unfitted(way) else [])
+        for one, way in zip(learned, policies, strict=True)
+    ]
 
-    def training_part(self, number: int) -> Transitions:
-        return take(self._given, ~self._tests[number])
 
-    def terms(self, number: int, policies: Sequence[PolicyLike]) -> list[Terms]:
-        """Of each policy in one fold, and last of usual care."""
-        fold = self._crossing.fold(number)
-        return [self._crossing.terms(fold, one, self._propensities) for one in (*policies, None)]
+def _fold(crossfit: CrossFit, policies: Sequence[Any], number: int) -> list[tuple[Any, Terms]]:
+    learned = [_learned(one, crossfit.training_part(number)) for one in policies]
+    return [(one, crossfit.terms(number, one)) for one in learned]
 
-    @cached_property
-    def _markov(self) -> pd.DataFrame:
-        return check_markov(self._data, seed=self._seed)
 
-    def conclude(
-        self,
-        terms: Sequence[Sequence[Terms]],
-        models: list[NFQI],
-        whose: str,
-        own: int = 0,
-        against: int | None = None,
-    ) -> Assessment:
-        """From each fold's `terms`, for the policy at the place `own`."""
-        places = (own, -1) if against is None else (own, -1, against)
-        gains = self._crossing.gains(*([fold[place] for fold in terms] for place in places))
-        baseline = "usual care" if against is None else "the other policy"
-        verdict = _verdict.table(self._data, gains, self._markov, baseline, self._level)
-        verdict.attrs = estimand(f"{whose}, less that of {baseline},", self._gamma, self.steps)
-        by_label = {self._data.group_labels[code]: gain for code, gain in gains.items()}
-        return Assessment(verdict, self._markov, models, self._level, by_label)
+def _unseen(policy: Any, data: Transitions) -> Any:
+    """A model's own episodes would flatter it, so it gives way to its fits without each fold."""
+    if not (start := _warnings.training_episodes(policy, data)):
+        return policy
+    _warnings.warn(
+        f"{start}, so it is fitted again without each fold, and those fits are valued. To value it as it is, "
+        "fit it on one part of data.split() and assess it on the other."
+    )
+    return replace(policy, model=clone(policy.model).set_params(gamma=policy.model.gamma_))
 
 
 def _with_discount(policy: Any, data: Transitions, gamma: float | None) -> Any:
@@ -204,14 +176,10 @@ def _with_discount(policy: Any, data: Transitions, gamma: float | None) -> Any:
     return replace(policy, model=clone(policy.model).set_params(gamma=gamma))
 
 
-def _learned(policy: Any, train: Transitions, cautions: dict[str, warnings.WarningMessage]) -> Any:
-    """A fixed policy is left as it is. Of warnings that differ only in their numbers, the first is kept."""
-    if not is_unfitted(policy):
-        return policy
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", FitWarning)
-        warnings.simplefilter("ignore", NearTieWarning)  # It is about the model's own intervals.
-        model = clone(policy.model).fit(train, progress=False)
-    for caution in caught:
-        cautions.setdefault(without_numbers(caution.message), caution)
-    return replace(policy, model=model)
+def _learned(policy: Any, train: Transitions) -> Any:
+    """A fixed policy is left as it is."""
+    return (
+        replace(policy, model=clone(policy.model).fit(train, progress=False))
+        if is_unfitted(policy)
+        else policy
+    )

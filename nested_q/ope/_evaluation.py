@@ -17,8 +17,6 @@ from ..approximators._checks import check_gamma, check_level, require_choice, re
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
-from ..transitions._episodes import steps_of
-from ..transitions._transitions import take
 from . import _behavior, _fqe, _warnings
 from ._controls import linear_potential
 from ._lines import Lines, Models, by_density_ratios, by_step_weights
@@ -55,7 +53,8 @@ def evaluate(
         policy: A fitted model, a `Policy`, or a function from states and groups to (row, action)
             probabilities. It gets unscaled states in the state's column order, and your group labels.
         behavior: The logging policy, in any of those forms; or the logged propensities, for the logged
-            action or for each; or None, to estimate it. Arrays follow the order of the table's rows.
+            action or for each, in the order of the table's rows; or the name of the table's column of them.
+            None estimates it, as does a scikit-learn classifier.
         gamma: The discount; None takes the policy's model's, or else `NFQI`'s default for this table
             and horizon.
         horizon: The steps that count. None takes the shortest truncated episode, or else the longest episode,
@@ -98,7 +97,7 @@ def evaluate(
             log, logging or _behavior.read(None, data, log, seed), stepwise, models, level, seed
         )
     if "drl" in names:
-        lines |= by_density_ratios(take(data, steps_of(data) < steps), function, log, logging, level, seed)
+        lines |= by_density_ratios(data, function, log, behavior, level, seed)
     table = pd.DataFrame(
         {"group": data.group_labels[code], "estimator": name, **lines[code, name]}
         for code in np.unique(data.groups).tolist()

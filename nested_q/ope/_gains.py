@@ -1,8 +1,9 @@
-"""One group's gain by double reinforcement learning, with its interval and its sensitivity to confounding."""
+"""One group's gain, with its interval and its sensitivity to confounding."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -11,34 +12,53 @@ import numpy as np
 from scipy import optimize, stats
 
 from .._utils.arrays import Array, Codes
+from ..transitions._episodes import products_before
+from ._panel import Panel
 
-_MOST_UNSUPPORTED, _FEWEST_EPISODES = 0.2, 5
-"""The share of decisions, and the effective episodes, beyond which an estimate is the model's guess. Policies
+_MOST_UNSUPPORTED, _FEWEST_ROWS = 0.2, 5
+"""The share of decisions, and the effective rows, beyond which an estimate is the model's guess. Policies
 within the support reach 0.14 on "clusters"."""
-_MOST_MODELLED = 0.9
-"""It limits how far the other rows are stretched. Set by hand."""
+_LEAST_FREEDOM = 4
+"""Where a few subjects have all the weight, the other rows still say how large the noise is."""
 _LARGEST_ODDS_RATIO = 100.0
 
 
-class Side(NamedTuple):
-    """One policy's `Terms` in one group, with the folds joined."""
+def kish(weights: Array) -> float:
+    return float(weights.sum() ** 2 / (weights @ weights + 1e-300))
 
-    starts: Array
+
+class Side(NamedTuple):
+    """One policy in one group, with the folds of one split joined."""
+
+    scores: Array
+    """(episode,) times the user's weights. Their mean is the value, and their spread gives its variance."""
     weights: Array
     residuals: Array
+    noise: Array
     propensities: Array
-    unsupported: float
-    modelled: float
-    doubt: float
-    instability: float
+    """These four are (row,)."""
+    doubt: float = 0.0
+    """The prior standard deviation of the error in Q that the weights leave uncorrected."""
+    followers: float = math.inf
+    """The effective episodes that follow the policy to their end."""
+    evidence: float = math.inf
+    """The rows of a trial of the policy that would say as much of its decisions."""
+    unsupported: float = 0.0
+    """The share of its decisions that usual care hardly ever takes."""
+    modelled: float = 0.0
+    """The share that too few rows are like."""
+    is_unbalanced: bool = False
+    """Whether the action could still be predicted after weighting by the propensities."""
+    instability: float = 0.0
 
-    @property
-    def scores(self) -> Array:
-        """Noise that chose a policy has also misled the model, which saw the same rows. So as far as the
-        choices follow noise, the held-out rows correct the modelled decisions too."""
-        modelled = min(self.modelled, _MOST_MODELLED)
-        stretch = 1 + self.instability * modelled / (1 - modelled)
-        return self.starts + stretch * self.weights * self.residuals
+    @classmethod
+    def as_logged(cls, panel: Panel) -> Side:
+        """Usual care, where nobody drops out."""
+        weights, nothing = (
+            panel.sizes * products_before(panel.data, panel.discounts),
+            np.zeros(len(panel.data)),
+        )
+        return cls(panel.totals(weights * panel.data.rewards), weights, nothing, nothing, nothing + 1)
 
     def shortfalls(self, odds_ratio: float, sign: int) -> Array:
         """What each row's score may overstate (or, with sign −1, understate) under confounding.
@@ -84,49 +104,70 @@ class Estimate(NamedTuple):
     upper: float
 
 
-@dataclass(frozen=True)
-class Gain:
+class Split(NamedTuple):
     own: Side
     baseline: Side
-    usual: Side
-    returns: Array | None
-    """(row,) discounted rewards, where no episode is cut off before the horizon."""
+
+
+@dataclass(frozen=True)
+class Gain:
+    splits: list[Split]
+    shown: Split | None
+    """For a policy that was learned from all rows, valued on those same rows, and so flattered."""
+    agreement: float
+    """The share of decisions in which the folds' policies do as that one does."""
+    levels: Array
+    """(episode,) what the centred rewards leave out of every policy's value."""
     episodes: Codes
     """(row,) counted from 0."""
     subjects: Codes
     sizes: Array
-    """Both (episode,). The sizes are the user's weights, which the scores and the returns have too."""
+    """Both (episode,). The sizes are the user's weights."""
+    is_constant: bool
+    """Whether every episode that was followed to its end has the same return."""
 
-    def _estimate(self, scores: Array, level: float, *sides: Side) -> Estimate:
-        """Student's t by subject, with no more degrees of freedom than effective episodes."""
-        by_episode = np.bincount(self.episodes, scores)
-        value, subjects = (
-            by_episode.sum() / self.sizes.sum(),
-            np.unique(self.subjects, return_inverse=True)[1],
-        )
-        squares, tail = np.bincount(subjects, by_episode - value * self.sizes) ** 2, (1 + level) / 2
+    def _once(self, scores: Array, level: float, *sides: Side) -> tuple[float, float]:
+        """The mean of the first side's scores, less the second's if there is one, and its interval's half."""
+        value, total = scores.sum() / self.sizes.sum(), self.sizes.sum()
+        squares, tail = np.bincount(self.subjects, scores - value * self.sizes) ** 2, (1 + level) / 2
         if (n := len(squares)) < 2:
-            return Estimate(value, math.nan, math.nan)
-        freedom = min(n - 1, max(1, self.effective_episodes))
-        variance = squares.sum() * n / (n - 1) / self.sizes.sum() ** 2
+            return value, math.nan
+        weights = sides[0].weights - sum(side.weights for side in sides[1:])
+        noise = np.max([side.noise for side in sides], axis=0)
+        expected = np.bincount(self.subjects[self.episodes], (weights * noise) ** 2).astype(float)
+        # The few rows with large weights may all have small residuals, as when an outcome is rare.
+        variance = max(squares.sum() * n / (n - 1), expected.sum()) / total**2
         variance *= 1 + max(side.instability for side in sides)
+        freedom = min(n - 1, max(_LEAST_FREEDOM, 2 * kish(expected)))
         doubt = math.hypot(*(side.doubt for side in sides))
-        half = math.hypot(stats.t.ppf(tail, freedom) * math.sqrt(variance), stats.norm.ppf(tail) * doubt)
-        return Estimate(value, value - half, value + half)
+        return value, math.hypot(stats.t.ppf(tail, freedom) * variance**0.5, stats.norm.ppf(tail) * doubt)
+
+    def _estimate(self, of_split: Callable[[Side, Side], tuple[float, float]]) -> Estimate:
+        """The splits share their rows, so their mean is taken to be no more precise than one of them."""
+        values, halves = np.transpose([of_split(*split) for split in self.splits])
+        value, half = float(values.mean()), math.sqrt(np.mean(halves**2))
+        # The shown policy is no better than its own rows make it look, and may be as good.
+        flattered, own_half = of_split(*self.shown) if self.shown else (value, half)
+        return Estimate(value, min(value - half, flattered - own_half), max(value + half, flattered))
 
     def difference(self, level: float) -> Estimate:
-        return self._estimate(self.own.scores - self.baseline.scores, level, self.own, self.baseline)
+        return self._estimate(lambda own, other: self._once(own.scores - other.scores, level, own, other))
 
     def value(self, level: float) -> Estimate:
-        """Usual care's mean return plus the gain over it, in which the model's errors mostly cancel."""
-        correction = 0 if self.returns is None else self.returns - self.usual.scores
-        return self._estimate(self.own.scores + correction, level, self.own)
+        return self._estimate(lambda own, _: self._once(own.scores + self.sizes * self.levels, level, own))
+
+    def baseline(self, level: float) -> Estimate:
+        return self._estimate(lambda _, own: self._once(own.scores + self.sizes * self.levels, level, own))
 
     def bound(self, odds_ratio: float, sign: int, level: float) -> Estimate:
         """The least gain under confounding, or with sign −1 the greatest."""
-        shortfalls = self.own.shortfalls(odds_ratio, sign) + self.baseline.shortfalls(odds_ratio, -sign)
-        scores = self.own.scores - self.baseline.scores - sign * shortfalls
-        return self._estimate(scores, level, self.own, self.baseline)
+
+        def of_split(own: Side, other: Side) -> tuple[float, float]:
+            shortfalls = own.shortfalls(odds_ratio, sign) + other.shortfalls(odds_ratio, -sign)
+            scores = own.scores - other.scores - sign * np.bincount(self.episodes, shortfalls)
+            return self._once(scores, level, own, other)
+
+        return self._estimate(of_split)
 
     def tipping_odds_ratio(self, level: float) -> float:
         """At which the interval would reach 0, for a gain whose interval does not."""
@@ -140,32 +181,39 @@ class Gain:
             return math.inf
         return optimize.brentq(margin, 1, _LARGEST_ODDS_RATIO, xtol=1e-3)
 
-    @property
-    def effective_episodes(self) -> float:
-        """Kish's, for the side that has fewer."""
-        totals = [np.bincount(self.episodes, side.weights) for side in (self.own, self.baseline)]
-        return min(float(own.sum() ** 2 / (own @ own + 1e-300)) for own in totals)
+    def _worse(self, name: str, pick: Callable[..., float]) -> float:
+        """Of the two sides, on average over the splits; or the shown policy's, if that is worse still."""
+        mean = np.mean([pick(getattr(side, name) for side in split) for split in self.splits])
+        return float(pick([mean, *(getattr(side, name) for side in self.shown or ())]))
 
     @property
-    def unsupported(self) -> float:
-        return max(self.own.unsupported, self.baseline.unsupported)
+    def effective_episodes(self) -> float:
+        return self._worse("followers", min)
 
     @property
     def modelled(self) -> float:
-        return max(self.own.modelled, self.baseline.modelled)
+        return self._worse("modelled", max)
+
+    @property
+    def is_unbalanced(self) -> bool:
+        return self._worse("is_unbalanced", max) >= 0.5
 
     @property
     def episodes_for_support(self) -> float:
-        """For twice the fewest effective ones. None will do for actions that usual care does not take."""
-        if self.unsupported > _MOST_UNSUPPORTED or not self.effective_episodes:
+        """For twice the fewest effective rows. None will do for actions that usual care does not take."""
+        if self._worse("unsupported", max) > _MOST_UNSUPPORTED or not (
+            evidence := self._worse("evidence", min)
+        ):
             return math.inf
-        return 2 * _FEWEST_EPISODES * len(self.subjects) / self.effective_episodes
+        return 2 * _FEWEST_ROWS * len(self.subjects) / evidence
 
     @property
     def lack(self) -> str:
         """Why the log cannot support the estimate, if it cannot."""
-        if self.unsupported > _MOST_UNSUPPORTED:
-            return f"usual care hardly ever takes the action of {self.unsupported:.0%} of the decisions"
-        if self.effective_episodes < _FEWEST_EPISODES:
-            return f"the {len(self.subjects)} episodes count as {self.effective_episodes:.1f}"
+        if (share := self._worse("unsupported", max)) > _MOST_UNSUPPORTED:
+            return f"usual care hardly ever takes the action of {share:.0%} of the decisions"
+        if (evidence := self._worse("evidence", min)) < _FEWEST_ROWS:
+            return (
+                f"its {len(self.subjects)} episodes say as much as {evidence:.1f} rows that follow the policy"
+            )
         return ""

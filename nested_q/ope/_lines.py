@@ -13,7 +13,7 @@ from ..transitions import Transitions
 from . import _behavior, _fqe, _warnings
 from ._behavior import Behavior
 from ._controls import Model
-from ._crossing import Crossing, subject_folds
+from ._crossfit import CrossFit, Valued, subject_folds
 from ._groups import BY_WEIGHTS, WITH_FQE, Group
 from ._log import Log
 from ._policies import PolicyLike
@@ -68,17 +68,12 @@ def by_step_weights(
 
 
 def by_density_ratios(
-    data: Transitions, policy: PolicyLike, log: Log, logging: Behavior | None, level: float, seed: int
+    data: Transitions, policy: PolicyLike, log: Log, behavior: Any, level: float, seed: int
 ) -> Lines:
-    """`data` has the rows of `log`, with their own endings and labels."""
-    crossing = Crossing(
-        data, subject_folds(data, 2, seed), log.data.action_labels, log.gamma, log.horizon, seed
-    )
-    own, usual = [], []
-    for fold in map(crossing.fold, crossing.numbers):
-        own.append(crossing.terms(fold, policy, None if logging is None else logging.propensities))
-        usual.append(crossing.terms(fold, None))
-    gains, lines = crossing.gains(own, usual), {}
+    """`data` has the rows of `log` and any later ones, with their own endings and labels."""
+    tests = subject_folds(data, 3, None, seed)
+    crossfit = CrossFit(data, tests, [policy], log.gamma, log.horizon, seed, behavior)
+    gains, lines = crossfit.gains(Valued([crossfit.terms(number, policy) for number in crossfit.numbers])), {}
     for code in np.unique(data.groups).tolist():
         gain, label = gains.get(code), data.group_labels[code]
         value = difference = (math.nan,) * 3

@@ -162,7 +162,7 @@ def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
         data = take(data, rng.random(data.subjects.max() + 1)[data.subjects] < _MOST_ROWS / len(data))
     is_later, is_seen = ~data.starts, data.usable & ~data.terminals
     if is_later.any() and is_seen.any():
-        view, _ = learning.survey(data, rng)
+        view = learning.survey(data, rng)
         inputs, coded = view.representation.scaler(data.states), view.representation(data.states)
         shape = len(data.group_labels), len(data.action_labels)
         features = Features(view.representation, coded, action_columns(data.schema), shape, rng)

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from .._tables.availability import is_available
 from .._tables.columns import listed, numbers, plain, refuse
 from .._tables.frames import as_pandas
 from .._tables.labels import as_text, find, is_one_label, label_array, sort_key
@@ -115,7 +116,7 @@ def for_stages(
 def known_actions(data: Transitions, policies: Sequence[PolicyLike]) -> tuple[Any, ...]:
     """Those of the log, and any others that the policies name."""
     first = take(data, slice(1))
-    return _union(data.action_labels, *(query(policy, first, "policy").columns for policy in policies))
+    return _union(data.action_labels, *(_ask(policy, first, "policy").columns for policy in policies))
 
 
 def as_table(given: Any, index: pd.Index, actions: tuple[Any, ...], name: str) -> pd.DataFrame:
@@ -153,7 +154,22 @@ def _action(name: Any, actions: tuple[Any, ...]) -> Any:
 
 
 def query(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
-    """Its probabilities at the states of `data`."""
+    """Its probabilities at the states of `data`. No value is claimed for what cannot be done."""
+    table, labels = _ask(policy, data, name), data.action_labels
+    barred = (in_order(table, labels).to_numpy() > 1e-9) & ~is_available(
+        data.schema.columns, labels, data.states
+    )
+    if barred.any():
+        row, action = np.argwhere(barred)[0]
+        raise DataError(
+            f"The {name} takes {labels[action]!r} at row {plain(data.index[row])!r}, where `available` "
+            f"rules it out, and does the like in {barred.any(1).mean():.0%} of the rows. Let it choose among "
+            "the available actions."
+        )
+    return table
+
+
+def _ask(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
     function, states = as_function(policy), data.schema.decode(data.states, data.index)
     if not isinstance(function, Policy):
         groups = label_array(data.group_labels)[data.groups]

@@ -15,7 +15,18 @@ from ..transitions import Transitions
 from ._gains import Gain
 
 SHOWN = ["verdict", "gain", "lower", "upper", "value", "baseline", "episodes", "ess"]
-_COLUMNS = ["group", *SHOWN, "supported", "modelled", "episodes_needed", "odds_ratio", "reason"]
+_ENDS = ["value_lower", "value_upper", "baseline_lower", "baseline_upper"]
+_COLUMNS = [
+    "group",
+    *SHOWN,
+    "supported",
+    "modelled",
+    "episodes_needed",
+    "odds_ratio",
+    "reason",
+    "agreement",
+    *_ENDS,
+]
 _UNDECIDED = "cannot tell"
 _TOO_FEW: dict[str, Any] = {
     "verdict": _UNDECIDED,
@@ -23,7 +34,8 @@ _TOO_FEW: dict[str, Any] = {
     "reason": "Too few subjects are left to fit on some and evaluate on others. Merge some groups.",
 }
 _POWER = 0.8
-_NOTABLY_MODELLED = 0.25
+_NOTABLY_MODELLED, _NOTABLY_APART = 0.02, 0.3
+"""Shares of the decisions."""
 _MOST_MULTIPLE = 100
 """Of the episodes. A gain that would need more is too ill known for a count to mean anything."""
 
@@ -38,12 +50,20 @@ def _episodes_needed(gain: Gain, level: float) -> float:
 
 
 def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict[str, Any]:
-    (difference, lower, upper), value = gain.difference(level), gain.value(level).value
+    (difference, lower, upper), own, other = gain.difference(level), gain.value(level), gain.baseline(level)
     line: dict[str, Any] = {"verdict": _UNDECIDED, "gain": difference, "lower": lower, "upper": upper}
-    line |= {"value": value, "baseline": value - difference, "ess": gain.effective_episodes}
+    line |= {
+        "value": own.value,
+        "baseline": other.value,
+        **dict(zip(_ENDS, (*own[1:], *other[1:]), strict=True)),
+    }
+    line |= {"ess": gain.effective_episodes, "agreement": gain.agreement}
     line |= {"supported": not gain.lack, "modelled": gain.modelled}
     helping, confounding = (markov["column"][markov[kind]] for kind in ("helps", "confounds"))
     reasons = [f"The gain over {baseline} is {difference:.3g}, and may be from {lower:.3g} to {upper:.3g}."]
+    if gain.is_constant:
+        reason = "Every episode has the same total reward, so no effect can show. Check the reward."
+        return line | {"supported": False, "reason": reason}
     if gain.lack:
         reasons = [f"The log cannot support an estimate: {gain.lack}."]
     if math.isinf(gain.episodes_for_support):
@@ -63,7 +83,19 @@ def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict
         if math.isfinite(odds_ratio):
             reasons.append(f"A hidden confounder with an odds ratio of {odds_ratio:.2f} could undo that.")
     if gain.modelled > _NOTABLY_MODELLED:
-        reasons.append(f"Few rows are like {gain.modelled:.0%} of the decisions, which rest on a model.")
+        reasons.append(
+            f"Few rows are like {gain.modelled:.0%} of the decisions, so the interval allows for any outcome."
+        )
+    if gain.is_unbalanced:
+        reasons.append(
+            "The action could still be predicted after weighting, so the weights were balanced further, "
+            "and the estimate leans on Q. Give behavior= or other learners= if you can."
+        )
+    if 1 - gain.agreement > _NOTABLY_APART:
+        reasons.append(
+            f"The policy is unsettled: fits without a fold differ from it in {1 - gain.agreement:.0%} of the "
+            "decisions. The interval holds for it too."
+        )
     if len(confounding):
         reasons.append(
             f"But the history of {listed(confounding)} predicts both the action and what follows, so the "

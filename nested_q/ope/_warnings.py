@@ -23,7 +23,7 @@ from ._behavior import Behavior
 from ._estimators import Episodes
 from ._log import Log
 from ._misreading import misreading
-from ._policies import Policy
+from ._policies import Policy, is_unfitted
 
 _ENOUGH_EPISODES = 30
 """The usual rule of thumb for a normal interval on a mean."""
@@ -33,7 +33,7 @@ _UNSUPPORTED = 0.01
 """The mean probability of impossible actions that is worth a warning. Set by hand."""
 
 
-def warn(message: str, kind: type[EvaluationWarning] = EvaluationWarning) -> None:
+def warn(message: str, kind: type[Warning] = EvaluationWarning) -> None:
     """At the line that called the package."""
     depth = next(
         n
@@ -43,17 +43,23 @@ def warn(message: str, kind: type[EvaluationWarning] = EvaluationWarning) -> Non
     warnings.warn(message, kind, stacklevel=depth)
 
 
+def training_episodes(policy: Any, data: Transitions) -> str:
+    """The start of a warning, if it is a model that was fitted on some of these episodes."""
+    if not isinstance(policy, Policy) or is_unfitted(policy):
+        return ""
+    fit = fitted(policy.model)
+    states = fit.schema.parse(data.schema.decode(data.states, data.index))
+    codes = np.array([find(label, fit.schema.actions) or 0 for label in data.action_labels])
+    shared = shared_episodes(fit.trained_on, states, replace(data, actions=codes[data.actions]))
+    return f"The policy was fitted on at least {shared} of these {data.starts.sum()} episodes" * bool(shared)
+
+
 def of_training_episodes(policy: Any, data: Transitions) -> None:
-    if isinstance(policy, Policy):
-        fit = fitted(policy.model)
-        states = fit.schema.parse(data.schema.decode(data.states, data.index))
-        codes = np.array([find(label, fit.schema.actions) or 0 for label in data.action_labels])
-        if shared := shared_episodes(fit.trained_on, states, replace(data, actions=codes[data.actions])):
-            warn(
-                f"The policy was fitted on at least {shared} of these {data.starts.sum()} episodes, so its "
-                "value is overstated. Give nq.ope.assess the unfitted model (--folds on the command line), "
-                "or fit on one part of data.split() and evaluate on the other."
-            )
+    if start := training_episodes(policy, data):
+        warn(
+            f"{start}, so its value is overstated. Use nq.ope.assess (--verdict on the command line), "
+            "or fit on one part of data.split() and evaluate on the other."
+        )
 
 
 def of_leak(log: Log) -> None:

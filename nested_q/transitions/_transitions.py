@@ -54,6 +54,8 @@ class Transitions:
     """Survey times censoring weights, which average 1 in each group. Frequency weights repeat episodes."""
     elapsed: Array | None = None
     """The time until the next decision, in `time_unit`."""
+    chances: NDArray[np.void] | None = None
+    """The table's columns that could hold propensities, by name, for `behavior=` to name one."""
 
     @classmethod
     def from_frame(
@@ -150,7 +152,8 @@ class Transitions:
             actions=actions,
             available=available,
         )
-        return cls(**_long.arrays(as_frame(frame), roles))
+        arrays = _long.arrays(table := as_frame(frame), roles)
+        return cls(**arrays, chances=_chances(table, arrays["positions"]))
 
     @classmethod
     def from_arrays(
@@ -280,6 +283,16 @@ class Transitions:
     def folds(self, n_folds: int = 5, *, seed: int = 0) -> Iterator[tuple[Transitions, Transitions]]:
         """Training and test parts for cross-validation, split as in `split`."""
         return ((take(self, ~held), take(self, held)) for held in splitter(self).folds(n_folds, seed))
+
+
+def _chances(table: pd.DataFrame, positions: Codes) -> NDArray[np.void] | None:
+    numeric = table.select_dtypes("number", exclude=["timedelta", "complex"]).items()
+    columns = {
+        name: column.to_numpy(float, na_value=np.nan)[positions]
+        for name, column in numeric
+        if name and isinstance(name, str) and column.count() and column.min() > 0 and column.max() <= 1 + 1e-9
+    }
+    return np.rec.fromarrays(list(columns.values()), [(name, float) for name in columns]) if columns else None
 
 
 def take(data: Transitions, rows: NDArray[Any] | slice) -> Transitions:

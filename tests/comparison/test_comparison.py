@@ -209,7 +209,7 @@ def test_a_policys_value_is_what_it_earns(result):
 def test_the_default_value_is_that_of_assess():
     data = trial(trial_table(200))
     values = compare(MODELS, data, folds=3, policy_value=True, horizon=4).values.xs("full", level="model")
-    expected = nq.ope.assess(data, MODELS["full"], horizon=4).verdict
+    expected = nq.ope.assess(data, MODELS["full"], horizon=4, repeats=1).verdict
     found = values[["value", "logged", "difference_lower", "difference_upper"]]
     assert_allclose(found, expected[["value", "baseline", "lower", "upper"]], atol=0.02)
 

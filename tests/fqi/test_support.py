@@ -12,7 +12,7 @@ from support import ACTIONS, GAMMA, QUICK, ROOT, STATES, tabular, value_iteratio
 
 import nested_q as nq
 from benchmarks import opioid
-from nested_q._fqi.support import UsualCare
+from nested_q._usual_care.support import UsualCare
 from nested_q.approximators import HierarchicalLinear
 from nested_q.transitions._transitions import take
 

@@ -1,14 +1,15 @@
-"""Double reinforcement learning, against dynamic programming."""
+"""The doubly robust estimate, against dynamic programming."""
 
 import numpy as np
 import ope_examples as ex
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import linprog
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.dummy import DummyClassifier, DummyRegressor
 
 import nested_q as nq
 from benchmarks.clinical_problems import PROBLEMS
-from nested_q._factored import course
 from nested_q.ope import evaluate
 from nested_q.ope._gains import Side, instability
 
@@ -73,16 +74,42 @@ def test_dropout_that_follows_the_state_biases_neither_side(has_last_state):
     assert line.logged == pytest.approx(usual, abs=0.1)
 
 
-def test_the_ratios_correct_a_model_whose_q_is_wrong(monkeypatch):
-    follow = course.follow
+class Spoiled(RegressorMixin, BaseEstimator):
+    """It ignores its targets, and swings with every input."""
 
-    def spoiled(*arguments):
-        path = follow(*arguments)
-        path.q[:-1] += np.array([[1.0, -1], [2, 0.5]], np.float32)
-        return path
+    def fit(self, inputs, targets):
+        return self
 
-    monkeypatch.setattr(course, "follow", spoiled)
-    assert_covers(drl(logged(8000, 6), gamma=0.9), widest=0.5)
+    def predict(self, inputs):
+        return np.sin(inputs @ np.arange(1, inputs.shape[1] + 1))
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"learners": [Spoiled()], "behavior": BEHAVIOR},
+        {"learners": [DummyRegressor()]},
+        {"behavior": DummyClassifier(strategy="uniform")},
+    ],
+    ids=["spoiled Q", "flat Q", "propensities"],
+)
+def test_either_leg_is_enough(wrong):
+    (line,) = nq.ope.assess(logged(8000, 6), POLICY, gamma=0.9, level=0.99, **wrong).verdict.itertuples()
+    value, usual = (exact_value(own, 6, 0.9) for own in (ex.POLICY, ex.BEHAVIOR))
+    assert line.lower < value - usual < line.upper < line.lower + 0.5
+    assert line.value_lower < value < line.value_upper
+    assert line.baseline_lower < usual < line.baseline_upper
+
+
+def test_one_step_with_a_flat_q_is_the_normalized_weighted_mean():
+    data = logged(20_000, 1)
+    line = nq.ope.assess(data, POLICY, behavior=BEHAVIOR, learners=[DummyRegressor()]).verdict.iloc[0]
+    states = data.states[:, 0].astype(int)
+    ratios = (ex.POLICY / ex.BEHAVIOR)[states, data.actions]
+    means = [np.average(data.rewards[states == own], weights=ratios[states == own]) for own in (0, 1)]
+    assert line["value"] == pytest.approx(np.bincount(states) @ means / len(data), abs=1e-3)
+    assert line["ess"] == pytest.approx(ratios.sum() ** 2 / (ratios @ ratios))
+    assert line["baseline"] == pytest.approx(data.rewards.mean())
 
 
 def test_twenty_steps_on_the_ward_under_a_habit_that_avoids_the_best_actions():
@@ -121,7 +148,7 @@ def test_the_folds_covariance_is_that_of_a_simulation(folds):
 @pytest.mark.parametrize("odds_ratio", [1, 1.5, 4])
 def test_the_bound_is_that_of_a_linear_program(odds_ratio):
     outcomes, propensity, n = np.random.default_rng(0).exponential(size=200), 0.3, 200
-    side = Side(np.zeros(n), np.ones(n), outcomes, np.full(n, propensity), 0, 0, 0, 0)
+    side = Side(None, np.ones(n), outcomes, None, np.full(n, propensity))
     for sign in (1, -1):
         others = linprog(
             sign * outcomes / n, A_eq=np.ones((1, n)), b_eq=[n], bounds=(1 / odds_ratio, odds_ratio)
@@ -133,7 +160,7 @@ def test_the_bound_is_that_of_a_linear_program(odds_ratio):
 @pytest.mark.parametrize(("weight", "propensity"), [(1, 1 + 1e-15), (1, 1 + 1e-9), (-1e-16, 0.3)])
 def test_a_probability_that_rounds_out_of_range_is_not_exposed_to_confounding(weight, propensity):
     outcomes, weights, propensities = np.arange(9.0), np.ones(9), np.full(9, 0.3)
-    without = Side(np.zeros(8), weights[1:], outcomes[1:], propensities[1:], 0, 0, 0, 0).shortfalls(2, 1)
+    without = Side(None, weights[1:], outcomes[1:], None, propensities[1:]).shortfalls(2, 1)
     weights[0], propensities[0] = weight, propensity
-    side = Side(np.zeros(9), weights, outcomes, propensities, 0, 0, 0, 0)
+    side = Side(None, weights, outcomes, None, propensities)
     assert_allclose(side.shortfalls(2, 1), np.r_[0, without])

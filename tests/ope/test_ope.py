@@ -121,8 +121,9 @@ def test_no_model_has_seen_the_episode_that_it_is_used_on(monkeypatch):
     rows = {"actions": rng.integers(3, size=80), "rewards": rng.normal(size=80), "episodes": episodes}
     data = nq.Transitions.from_arrays(states=episodes, next_states=episodes, **rows)
     evaluate(data, evenly, estimators=["wdr", "mrdr", "scope"], **LINEAR)
-    # Five folds each for the propensities, MRDR and SCOPE, and two for FQE. The leak check has the last.
-    assert len(used) == len(learned) - 1 == 17
+    # Five folds each for MRDR and SCOPE, and two for FQE. The leak check scales all rows, as do the
+    # propensities, whose folds are tested with the model of usual care.
+    assert len(used) == len(learned) - 2 == 12
 
 
 def test_estimated_propensities_approach_a_logging_policy_with_a_threshold():
@@ -222,7 +223,10 @@ def test_poor_overlap_names_a_horizon_that_is_free_of_it():
 
 
 def test_an_action_that_was_never_logged_is_named(data):
-    with pytest.warns(nq.OverlapWarning, match="takes 2 where the logging policy never does"):
+    with (
+        pytest.warns(nq.OverlapWarning, match="takes 2 where the logging policy never does"),
+        pytest.warns(nq.OverlapWarning, match="cannot support drl"),
+    ):
         table = evaluate(data, lambda s, g: np.tile([0.45, 0.45, 0.1], (len(s), 1)), BEHAVIOR, **LINEAR)
     assert table["value"].notna().all()
 
@@ -321,9 +325,3 @@ def test_the_opioid_table_is_evaluated_over_its_shortest_truncated_episode(opioi
         table = evaluate(data, lambda s, g: pd.DataFrame(usual.to_dict(), range(len(s))), **LINEAR)
     assert "horizon of 18 steps" in str(caught[0].message)
     assert table["value"].notna().sum() == 22
-
-
-def test_a_candidate_that_ignores_the_state_gets_no_share_of_the_estimated_propensities():
-    right = np.repeat([0.5, 0.5, 0.7, 0.3], [50, 50, 70, 30])
-    blind = np.repeat([0.6, 0.4, 0.6, 0.4], [50, 50, 70, 30])
-    assert_allclose(_behavior._mixture(np.array([blind, right])), [0, 1], atol=1e-3)
