@@ -32,7 +32,7 @@ def broken_calls(before, now):
             yield f"{name} is gone"
             continue
         new_position, new_kind, new_default = by_name.pop(name)
-        if kind != "KEYWORD_ONLY" and (new_position, new_kind) != (position, kind):
+        if kind not in ("KEYWORD_ONLY", "VAR_KEYWORD") and (new_position, new_kind) != (position, kind):
             yield f"{name} has moved"
         if default is not None and new_default != default and name not in NEW_DEFAULTS:
             yield f"{name} has another default"

@@ -22,7 +22,7 @@ from . import _behavior, _outcomes, _warnings
 from ._behavior import Behavior
 from ._centring import centred
 from ._errors_in_q import Fit
-from ._gains import Gain, Side, Split, instability
+from ._gains import Gain, Pair, Side, instability
 from ._log import choose_horizon, within
 from ._markov import check_markov
 from ._panel import Panel
@@ -175,29 +175,28 @@ class CrossFit:
         shared = [np.minimum(own.sample, shown.sample)[rows[self._sample]].sum(1) for own in terms]
         return float(np.mean(shared)) if np.size(shared) else 1.0
 
+    def _held_out_and_shown(self, valued: Valued | None) -> tuple[dict[int, Side], dict[int, Side]]:
+        if valued is None:
+            return self._usual_care, self._usual_care
+        repeats = [self._sides(valued.terms, repeat) for repeat in range(len(valued.terms) // self.folds)]
+        held_out = {group: Side.mean([one[group] for one in repeats]) for group in self.groups}
+        return held_out, self._sides(valued.shown, 0) if valued.shown else held_out
+
     def gains(self, own: Valued, against: Valued | None = None) -> dict[int, Gain]:
         """By group. Without `against`, the baseline is usual care."""
         if not self.groups:
             return {}
 
-        def sides(valued: Valued | None) -> list[dict[int, Side]]:
-            """For each repeat, and last for the policy that is shown."""
-            if valued is None:
-                return [self._usual_care] * (repeats + 1)
-            found = [self._sides(valued.terms, repeat) for repeat in range(repeats)]
-            return [*found, self._sides(valued.shown, 0) if valued.shown else found[0]]
-
-        repeats, gains = len(own.terms) // self.folds, {}
-        pairs = list(zip(sides(own), sides(against), strict=True))
+        sides, gains = [self._held_out_and_shown(one) for one in (own, against)], {}
         for group in self.groups:
             panel = self._panel[rows := self._panel.data.groups == group]
             starts, discounts = panel.data.starts, products_before(panel.data, panel.discounts)
             returns = panel.totals(discounts * self._rewards[rows])
             kept = panel.totals(discounts * panel.data.rewards)
             is_whole = panel.data.terminals[~panel.has_next]
-            *splits, shown = (Split(first[group], second[group]) for first, second in pairs)
+            held_out, shown = (Pair(one[group], other[group]) for one, other in zip(*sides, strict=True))
             gains[group] = Gain(
-                splits=splits,
+                held_out=held_out,
                 shown=shown if own.shown or (against and against.shown) else None,
                 agreement=self._agreement(own.terms, own.shown[0], group) if own.shown else math.nan,
                 levels=returns - kept if is_whole.all() else self._levels[rows][starts],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
@@ -28,7 +28,7 @@ def kish(weights: Array) -> float:
 
 
 class Side(NamedTuple):
-    """One policy in one group, with the folds of one split joined."""
+    """One policy in one group, with the folds joined."""
 
     scores: Array
     """(episode,) times the user's weights. Their mean is the value, and their spread gives its variance."""
@@ -47,8 +47,8 @@ class Side(NamedTuple):
     """The share of its decisions that usual care hardly ever takes."""
     modelled: float = 0.0
     """The share that too few rows are like."""
-    is_unbalanced: bool = False
-    """Whether the action could still be predicted after weighting by the propensities."""
+    unbalanced: float = 0.0
+    """1 if the action could still be predicted after weighting by the propensities."""
     instability: float = 0.0
 
     @classmethod
@@ -59,6 +59,15 @@ class Side(NamedTuple):
             np.zeros(len(panel.data)),
         )
         return cls(panel.totals(weights * panel.data.rewards), weights, nothing, nothing, nothing + 1)
+
+    @classmethod
+    def mean(cls, repeats: Sequence[Side]) -> Side:
+        """Repeats average out the folds' own errors, and not their covariance, whose share therefore grows.
+
+        The root was set on small trials with no effect.
+        """
+        mean = cls._make(np.mean(values, axis=0) for values in zip(*repeats, strict=True))
+        return mean._replace(instability=mean.instability * len(repeats) ** 0.5)
 
     def shortfalls(self, odds_ratio: float, sign: int) -> Array:
         """What each row's score may overstate (or, with sign −1, understate) under confounding.
@@ -104,15 +113,15 @@ class Estimate(NamedTuple):
     upper: float
 
 
-class Split(NamedTuple):
+class Pair(NamedTuple):
     own: Side
     baseline: Side
 
 
 @dataclass(frozen=True)
 class Gain:
-    splits: list[Split]
-    shown: Split | None
+    held_out: Pair
+    shown: Pair | None
     """For a policy that was learned from all rows, valued on those same rows, and so flattered."""
     agreement: float
     """The share of decisions in which the folds' policies do as that one does."""
@@ -136,18 +145,16 @@ class Gain:
         noise = np.max([side.noise for side in sides], axis=0)
         expected = np.bincount(self.subjects[self.episodes], (weights * noise) ** 2).astype(float)
         # The few rows with large weights may all have small residuals, as when an outcome is rare.
-        variance = max(squares.sum() * n / (n - 1), expected.sum()) / total**2
-        variance *= 1 + max(side.instability for side in sides)
+        observed = squares.sum() * n / (n - 1) * (1 + max(side.instability for side in sides))
+        variance = max(observed, expected.sum()) / total**2
         freedom = min(n - 1, max(_LEAST_FREEDOM, 2 * kish(expected)))
         doubt = math.hypot(*(side.doubt for side in sides))
         return value, math.hypot(stats.t.ppf(tail, freedom) * variance**0.5, stats.norm.ppf(tail) * doubt)
 
-    def _estimate(self, of_split: Callable[[Side, Side], tuple[float, float]]) -> Estimate:
-        """The splits share their rows, so their mean is taken to be no more precise than one of them."""
-        values, halves = np.transpose([of_split(*split) for split in self.splits])
-        value, half = float(values.mean()), math.sqrt(np.mean(halves**2))
+    def _estimate(self, of_pair: Callable[[Side, Side], tuple[float, float]]) -> Estimate:
+        value, half = of_pair(*self.held_out)
         # The shown policy is no better than its own rows make it look, and may be as good.
-        flattered, own_half = of_split(*self.shown) if self.shown else (value, half)
+        flattered, own_half = of_pair(*self.shown) if self.shown else (value, half)
         return Estimate(value, min(value - half, flattered - own_half), max(value + half, flattered))
 
     def difference(self, level: float) -> Estimate:
@@ -162,12 +169,12 @@ class Gain:
     def bound(self, odds_ratio: float, sign: int, level: float) -> Estimate:
         """The least gain under confounding, or with sign −1 the greatest."""
 
-        def of_split(own: Side, other: Side) -> tuple[float, float]:
+        def of_pair(own: Side, other: Side) -> tuple[float, float]:
             shortfalls = own.shortfalls(odds_ratio, sign) + other.shortfalls(odds_ratio, -sign)
             scores = own.scores - other.scores - sign * np.bincount(self.episodes, shortfalls)
             return self._once(scores, level, own, other)
 
-        return self._estimate(of_split)
+        return self._estimate(of_pair)
 
     def tipping_odds_ratio(self, level: float) -> float:
         """At which the interval would reach 0, for a gain whose interval does not."""
@@ -182,9 +189,8 @@ class Gain:
         return optimize.brentq(margin, 1, _LARGEST_ODDS_RATIO, xtol=1e-3)
 
     def _worse(self, name: str, pick: Callable[..., float]) -> float:
-        """Of the two sides, on average over the splits; or the shown policy's, if that is worse still."""
-        mean = np.mean([pick(getattr(side, name) for side in split) for split in self.splits])
-        return float(pick([mean, *(getattr(side, name) for side in self.shown or ())]))
+        """Of the two policies, and of those that are shown."""
+        return float(pick(getattr(side, name) for side in (*self.held_out, *(self.shown or ()))))
 
     @property
     def effective_episodes(self) -> float:
@@ -196,7 +202,7 @@ class Gain:
 
     @property
     def is_unbalanced(self) -> bool:
-        return self._worse("is_unbalanced", max) >= 0.5
+        return self._worse("unbalanced", max) >= 0.5
 
     @property
     def episodes_for_support(self) -> float:

@@ -147,5 +147,5 @@ def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
         evidence=float((noise @ flow) ** 2 / (unknown + 1e-300)),
         unsupported=float(decisions @ (choices.policy * is_rare(choices.usual) * (rarities > 2)).sum(1)),
         modelled=float(np.max(decisions @ unseen).clip(0, 1)),
-        is_unbalanced=bool(unbalanced.size),
+        unbalanced=float(unbalanced.size > 0),
     )

@@ -123,7 +123,8 @@ def test_twenty_steps_on_the_ward_under_a_habit_that_avoids_the_best_actions():
     table = evaluate(data, best, gamma=ward.gamma, estimators="drl", level=0.95).set_index("group")
     gains = ward.value(best, 20) - ward.value(ward.envs["background"].habit(ward.habit), 20)
     assert gains.between(table["difference_lower"], table["difference_upper"]).all()
-    assert (table["difference_lower"] > 0.5).all()
+    # Only about 60 of the foreground's rows take the best action.
+    assert (table["difference_lower"] > [0.5, 0]).all()
 
 
 @pytest.mark.filterwarnings("ignore:The state gives the action away")

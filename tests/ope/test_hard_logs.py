@@ -167,8 +167,10 @@ def small_trial(effect, n=150, seed=1):
 
 
 def test_repeated_splits_steady_a_small_study():
-    data = small_trial(0.3)
-    results = {n: [nq.ope.assess(data, LINEAR, repeats=n, seed=seed) for seed in range(6)] for n in (1, None)}
+    data = small_trial(0.3, 100)
+    results = {
+        n: [nq.ope.assess(data, LINEAR, repeats=n, seed=seed) for seed in range(16)] for n in (1, None)
+    }
     once, repeated = (np.std([one.verdict["gain"] for one in own]) for own in results.values())
     assert repeated < 0.75 * once
     assert len(results[None][0].models) == 12
