@@ -37,10 +37,8 @@ def _lines(method: str, table: pd.DataFrame, truth: pd.Series, scale: float) -> 
 
 def _model(seed: int, data: nq.Transitions) -> nq.NFQI:
     """The classes take turns. A number for the support keeps a fit from deferring, which is no test."""
-    name, settings = (
-        _CLASSES[seed % len(_CLASSES)],
-        {"support": 0.01, "draws": 16, "seed": seed, "device": "cpu"},
-    )
+    name = _CLASSES[seed % len(_CLASSES)]
+    settings = {"support": 0.01, "draws": 16, "seed": seed, "device": "cpu"}
     if name == "factored" and not obstacle_to_factoring(nq.NFQI(approximator("gp")), data):
         return nq.NFQI(nq.FactoredModel(), **settings)
     return nq.NFQI(approximator("linear" if name == "factored" else name), **settings)

@@ -33,10 +33,8 @@ def _scores(data: nq.Transitions, policy: np.ndarray, gamma: float, train: np.nd
     values, residuals, is_known = np.zeros(len(data)), np.zeros(len(data)), has_next | ~goes_on
     for step in reversed(range(steps.max() + 1)):
         rows = np.flatnonzero(steps == step)
-        targets, used = (
-            (data.rewards + gamma * has_next * np.roll(values, -1))[rows],
-            (train & is_known)[rows],
-        )
+        targets = (data.rewards + gamma * has_next * np.roll(values, -1))[rows]
+        used = (train & is_known)[rows]
         design = np.c_[inputs[rows], flags[data.actions[rows]]]
         model = HistGradientBoostingRegressor(**_BOOSTING) if used.sum() > 1 else DummyRegressor()
         model.fit(*((design[used], targets[used]) if used.any() else (design, 0 * targets)))
@@ -51,10 +49,8 @@ def _scores(data: nq.Transitions, policy: np.ndarray, gamma: float, train: np.nd
 
 def plain_aipw(data: nq.Transitions, policy: Callable, gamma: float, level: float = 0.9) -> pd.DataFrame:
     """By group, the gain over usual care with its interval, from two folds."""
-    chances, episodes = (
-        policy(data.states, np.array(data.group_labels)[data.groups]),
-        data.starts.cumsum() - 1,
-    )
+    chances = policy(data.states, np.array(data.group_labels)[data.groups])
+    episodes = data.starts.cumsum() - 1
     half = episodes % 2 == 0
     scores = np.where(half, _scores(data, chances, gamma, ~half), _scores(data, chances, gamma, half))
     by_group = pd.Series(np.bincount(episodes, scores)).groupby(

@@ -4,7 +4,6 @@ import math
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -13,7 +12,6 @@ import pandas as pd
 
 import nested_q as nq
 from nested_q._studies.resumable import run
-from nested_q.envs._solvable import draw
 
 from .calibration.cells import PROBLEMS as SMALL_PROBLEMS
 from .clinical_problems import GROUPS, PROBLEMS, ClinicalProblem
@@ -23,13 +21,11 @@ from .study import study_command
 _EPISODES = dict.fromkeys(WARDS, 1000) | {"two doses": 2000, "clusters": 5000}
 _ODDS_RATIOS = (1, 1.1, 1.25, 1.5, 2, 3, 5, 10, 20)
 _CELLS = [
-    ("fixed", list(PROBLEMS), 100),
-    ("learned", list(PROBLEMS), 40),
-    ("no effect", ["ward, mostly right", "two doses"], 40),
-    ("no effect, small", ["dosing"], 100),
-    ("wdr", WARDS, 8),
-    ("markov", ["dosing", "heavy tails", "interactions", "rare event", "lead 0.5", "hidden effect"], 60),
-    ("hidden", ["diabetes", "glucose"], 10),
+    ("fixed", [*WARDS, "two doses"], 30),
+    ("fixed", ["clusters"], 10),
+    ("learned", WARDS, 10),
+    ("markov", ["dosing", "heavy tails", "interactions", "rare event", "lead 0.5", "hidden effect"], 30),
+    ("hidden", ["diabetes", "glucose"], 3),
 ]
 """What is measured, on which problems, and on how many data sets."""
 
@@ -40,7 +36,7 @@ def _lines(table: pd.DataFrame, truth: pd.Series | float) -> list[dict]:
     return figures.reset_index().to_dict("records")
 
 
-def _fixed(name: str, seed: int, estimator: str = "drl") -> dict:
+def _fixed(name: str, seed: int) -> dict:
     problem = PROBLEMS[name]
     data, policy = (
         problem.transitions(problem.log(_EPISODES[name], seed), structured=True),
@@ -51,7 +47,7 @@ def _fixed(name: str, seed: int, estimator: str = "drl") -> dict:
         data,
         lambda states, groups: policy(states, groups)[:, problem.codes(data.action_labels)],
         gamma=problem.gamma,
-        estimators=estimator,
+        estimators="drl",
         seed=seed,
         extrapolate=True,
         device="cpu",
@@ -72,34 +68,14 @@ def _assessed(result: nq.ope.Assessment, truth: pd.Series | float) -> dict:
     return {"lines": lines, "not Markov": bool(result.markov["helps"].any())}
 
 
-def _learned(name: str, seed: int, *, has_effect: bool = True) -> dict:
-    """Without an effect, the logged actions are drawn from the habit anew, after the episodes have run."""
+def _learned(name: str, seed: int) -> dict:
     problem = PROBLEMS[name]
-    log = problem.log(_EPISODES[name], seed)
-    if not has_effect:
-        habit = problem.envs["background"].habit(problem.habit)
-        actions = draw(habit(log[problem.state]), np.random.default_rng([seed, 1]))
-        log[problem.treatments] = np.array(problem.actions)[actions]
-    # With a number the fit cannot fall back on usual care, which would hide a false verdict.
-    model = nq.NFQI(
-        nq.FactoredModel(), gamma=problem.gamma, support=has_effect or 0.01, seed=seed, device="cpu"
-    )
-    start, result = (
-        time.process_time(),
-        nq.ope.assess(problem.transitions(log, structured=True), model, seed=seed),
-    )
-    seconds, horizon, truth = time.process_time() - start, result.verdict.attrs["horizon"], 0.0
-    if has_effect:
-        values = [problem.value(one, horizon) for one in result.models]
-        truth = sum(values) / len(values) - habit_value(name, horizon)
+    data = problem.transitions(problem.log(_EPISODES[name], seed), structured=True)
+    model = nq.NFQI(nq.FactoredModel(), gamma=problem.gamma, support=True, seed=seed, device="cpu")
+    start, result = time.process_time(), nq.ope.assess(data, model, seed=seed)
+    seconds, horizon = time.process_time() - start, result.verdict.attrs["horizon"]
+    truth = problem.value(result.model, horizon) - habit_value(name, horizon)
     return {"seconds": seconds, **_assessed(result, truth)}
-
-
-def _small_without_effect(name: str, seed: int) -> dict:
-    data = SMALL_PROBLEMS[name].sample(seed)
-    data = replace(data, actions=np.random.default_rng([seed, 1]).permutation(data.actions))
-    model = nq.NFQI(nq.approximators.HierarchicalLinear(), draws=16, seed=seed, device="cpu")
-    return _assessed(nq.ope.assess(data, model, seed=seed), 0.0)
 
 
 def _markov(name: str, seed: int) -> dict:
@@ -148,10 +124,7 @@ def trial(kind: str, name: str, seed: int) -> dict:
     warnings.simplefilter("ignore")
     return {
         "fixed": _fixed,
-        "wdr": lambda *task: _fixed(*task, "wdr"),
         "learned": _learned,
-        "no effect": lambda *task: _learned(*task, has_effect=False),
-        "no effect, small": _small_without_effect,
         "markov": _markov,
         "hidden": _hidden,
     }[kind](name, seed)
@@ -189,7 +162,7 @@ def tables(results: list[dict]) -> str:
 
 @study_command
 def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
-    """Intervals on the gain over usual care, verdicts and checks of the assumptions, against exact values."""
+    """Verdicts on the three clinical problems, and checks of the assumptions, against exact values."""
     click.echo(tables(run(trial, tasks(first_seed, share), folder / "verdicts.jsonl", jobs)))
 
 

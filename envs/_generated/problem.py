@@ -63,11 +63,9 @@ class GeneratedProblem:
         self._chart = Chart(self._equations, rng)
         foreground = int(rng.integers(30, min(300, self.levels["episodes"] // 3) + 1))
         self.episodes = dict(zip(GROUPS, (self.levels["episodes"] - foreground, foreground), strict=True))
-        self.actions, self.state, self.horizon = (
-            self._equations.labels,
-            self._chart.names,
-            self._equations.horizon,
-        )
+        self.actions = self._equations.labels
+        self.state = self._chart.names
+        self.horizon = self._equations.horizon
         self._action_columns = ["first", "second"] if self.levels["actions"] == "two columns" else ["action"]
 
     def __repr__(self) -> str:
@@ -145,10 +143,8 @@ class GeneratedProblem:
         """A table of the habit's decisions. Its `propensity` is the true chance of each logged action."""
         rng, losses = np.random.default_rng([self.seed, 2, seed]).spawn(2)
         cohort, tables = self._cohort(list(self.episodes.values()), rng), []
-        is_followed, labels = (
-            np.ones(len(cohort.core), bool),
-            pd.DataFrame(self.actions, columns=self._action_columns),
-        )
+        is_followed = np.ones(len(cohort.core), bool)
+        labels = pd.DataFrame(self.actions, columns=self._action_columns)
         for step, patients, states, actions, outcome, present in self._visits(None, cohort, rng):
             table = self._frame(patients, states, step).assign(
                 episode=range(len(actions)),

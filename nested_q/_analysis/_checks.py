@@ -56,9 +56,7 @@ def trust(found: Findings, notes: Sequence[str]) -> Iterator[str]:
             f"Overlap: too little for {', '.join(lacking)}.", "The log cannot support that estimate."
         )
     else:
-        yield answer(
-            "Overlap: enough in every group.", "The table says how many episodes the evidence is worth."
-        )
+        yield answer("Overlap: enough in every group.", "Enough logged decisions are like the policy's.")
     yield _markov(found.assessment.markov)
     tipping = verdict.dropna(subset="odds_ratio")
     ratios = ", ".join(f"{line.odds_ratio:.2f} for {as_text(line.group)}" for line in tipping.itertuples())
@@ -87,10 +85,10 @@ def trust(found: Findings, notes: Sequence[str]) -> Iterator[str]:
         {
             "Group": verdict["group"],
             "Episodes": verdict["episodes"],
-            "Worth": figures(verdict["ess"]),
+            "Followed the policy to the end": figures(verdict["ess"]),
             "Cut off": counts["truncated"],
             "Rows left out": counts["rows_left_out"],
-            "Decisions that rest on a model": percents(verdict["modelled"]),
+            "Decisions with few like rows": percents(verdict["modelled"]),
         }
     )
     rows, drawn = sampled_rows(data), np.argsort(-np.bincount(data.groups), kind="stable")[:MOST_GROUPS_DRAWN]

@@ -66,10 +66,8 @@ class Logit(NamedTuple):
             for part in range(parts.max() + 1)
         ]
         terms, places = np.unique(np.concatenate([own for own, _ in fits]), axis=0, return_inverse=True)
-        slopes, ends = (
-            np.zeros((len(fits), len(terms), sample.n_actions)),
-            np.cumsum([len(t) for t, _ in fits]),
-        )
+        slopes = np.zeros((len(fits), len(terms), sample.n_actions))
+        ends = np.cumsum([len(t) for t, _ in fits])
         for fit, own, (_, values) in zip(slopes, np.split(places.ravel(), ends[:-1]), fits, strict=True):
             fit[own] = values
         return cls(factors, terms, slopes)

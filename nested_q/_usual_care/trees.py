@@ -71,10 +71,8 @@ class HonestTrees(NamedTuple):
         own = np.zeros((pairs.max(initial=0) + 1, n_actions))
         np.add.at(own, (pairs, actions[rows]), sample.weights[rows])
         # A tenth of a row has the overall shares, so that no logged action's is 0.
-        prior, held_out = (
-            np.bincount(actions, minlength=n_actions) / len(actions) / 10,
-            np.zeros(sample.available.shape),
-        )
+        prior = np.bincount(actions, minlength=n_actions) / len(actions) / 10
+        held_out = np.zeros(sample.available.shape)
         np.add.at(held_out, rows, _shares((counts[sources] - own[pairs]).clip(0) + prior))
         return cls(replace(trees, grown=()), _shares(counts + prior)), _shares(held_out + 1e-9 * prior)
 

@@ -92,11 +92,9 @@ def search(
     """
     residuals = residuals.astype(np.float32)
     parents = parents[parents[:, 0] == 0]
-    # The simplest, and the latest finds.
-    parents = parents[
-        np.argsort(-np.arange(len(parents)) * (parents[:, -2] > 0) - len(parents) * (parents[:, -2] == 0))
-    ]
-    parents = parents[:_MOST_PARENTS]
+    # Single factors first, and then the latest finds.
+    is_single = parents[:, -2] == 0
+    parents = np.r_[parents[is_single], parents[~is_single][::-1]][:_MOST_PARENTS]
     left = design(factors, parents)
     squares, left_squares = factors**2, left**2
     sizes, scores = left_squares.T @ squares, np.zeros((len(parents), factors.shape[1]))

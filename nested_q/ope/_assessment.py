@@ -110,10 +110,8 @@ def assess(
     data, seed = examined(data), drawn(seed)
     shown = [as_function(one) for one in ((policy,) if against is None else (policy, against))]
     shown = [_with_discount(one, data, gamma) for one in shown]
-    gamma, policies = (
-        gamma_of(shown[0], data, horizon) if gamma is None else gamma,
-        [_unseen(one, data) for one in shown],
-    )
+    gamma = gamma_of(shown[0], data, horizon) if gamma is None else gamma
+    policies = [_unseen(one, data) for one in shown]
     tests = subject_folds(data, 3 if folds is None else folds, repeats, seed)
     crossfit = CrossFit(data, tests, shown, gamma, horizon, seed, behavior, learners)
     work: dict[Any, Any] = {"whole": partial(_whole, crossfit, shown, policies, data)}

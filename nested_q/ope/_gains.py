@@ -54,10 +54,8 @@ class Side(NamedTuple):
     @classmethod
     def as_logged(cls, panel: Panel) -> Side:
         """Usual care, where nobody drops out."""
-        weights, nothing = (
-            panel.sizes * products_before(panel.data, panel.discounts),
-            np.zeros(len(panel.data)),
-        )
+        weights = panel.sizes * products_before(panel.data, panel.discounts)
+        nothing = np.zeros(len(panel.data))
         return cls(panel.totals(weights * panel.data.rewards), weights, nothing, nothing, nothing + 1)
 
     @classmethod

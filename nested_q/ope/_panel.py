@@ -71,10 +71,8 @@ class Panel:
     def of(cls, data: Transitions, gamma: float) -> Panel:
         """Until `with_dropout`, nobody stands for those who drop out."""
         steps, ends = steps_of(data), np.roll(data.starts, -1)
-        left, largest = (
-            steps.max() - steps,
-            np.argsort(-np.bincount(data.groups), kind="stable")[1:_MOST_GROUPS],
-        )
+        left = steps.max() - steps
+        largest = np.argsort(-np.bincount(data.groups), kind="stable")[1:_MOST_GROUPS]
         states = standardized(Scaler.learn(data.schema.columns, data.states)(data.states))
         parts = [
             states,

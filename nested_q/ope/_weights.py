@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._usual_care.support import is_rare
-from .._utils.arrays import Array
+from .._utils.arrays import Array, Flags
 from ._errors_in_q import Fit, balanced_inputs, fading, followers_noise, unbalanced_terms
 from ._gains import Side, kish
 from ._panel import Panel
@@ -99,45 +99,64 @@ def _followers(panel: Panel, ratios: Array) -> float:
     return kish(np.exp(logs - logs.max())) if np.isfinite(logs.max()) else 0.0
 
 
+class _Rarities(NamedTuple):
+    """Each (row, rarity)."""
+
+    wanted: Array
+    """The policy's chance of so rare an action."""
+    found: Flags
+    """Whether the logged one is."""
+    unseen: Array
+    """That chance, where usual care avoids such actions and a handful of rows cannot vouch for them."""
+
+    @classmethod
+    def of(cls, panel: Panel, choices: Choices) -> _Rarities:
+        rarities = choices.policy / choices.usual.clip(1e-12)
+        wanted = np.column_stack([(choices.policy * (rarities > least)).sum(1) for least in _RARITIES])
+        found, is_avoided = (
+            panel.taken(rarities)[:, None] > _RARITIES,
+            _AVOIDED * rarities.shape[1] <= _RARITIES,
+        )
+        return cls(wanted, found, wanted * (1 - found.sum(0) / _FEW_ROWS).clip(0) * is_avoided)
+
+
+def _pooled(
+    fit: Fit, rarities: _Rarities, inputs: Array, flow: Array, weights: Array, shares: Array
+) -> tuple[Array, Array]:
+    """(row,) further weights from one regression over all steps, and the imbalance that stays.
+
+    It makes up for what no single step had the rows to balance.
+    """
+    wanted, found = (np.c_[fit.reach * own, inputs] for own in (rarities.wanted, rarities.found))
+    imbalance = (fit.noise * flow) @ wanted - (fit.noise * weights * (shares > 0)) @ found
+    leftover = np.linalg.solve((found.T * shares) @ found + np.eye(found.shape[1]), imbalance)
+    return shares * (found @ leftover) / fit.noise, leftover
+
+
 def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
     """For the rows of one group."""
     firsts, noise, persistence = panel.sizes * panel.data.starts, fit.noise, min(panel.length, _PERSISTENCE)
     exact = panel.taken(choices.policy) / choices.propensities.clip(1e-12) * panel.completions
     ratios = exact.clip(max=max(_CAP * len(exact) ** 0.5, _LEAST_CAP))
-    inputs = balanced_inputs(panel, fit, ratios, persistence)
+    inputs, rarities = balanced_inputs(panel, fit, ratios, persistence), _Rarities.of(panel, choices)
     flow, by_steps, steps = _forwards(panel, inputs, ratios)
-    left_by_steps = noise[[rows[0] for rows in panel.by_step], None] * [step.leftover for step in steps]
-
-    # One regression over all steps makes up for what no single step had the rows to balance.
-    rarities = choices.policy / choices.usual.clip(1e-12)
-    wanted = np.column_stack([(choices.policy * (rarities > least)).sum(1) for least in _RARITIES])
-    found = panel.taken(rarities)[:, None] > _RARITIES
     unbalanced = inputs[:, :0] if choices.are_given else unbalanced_terms(panel, ratios)
     common = np.c_[inputs[:, 1:] / persistence**0.5, unbalanced]
-    terms, shares = np.c_[fit.reach * found, common], np.minimum(ratios, 1) * panel.sizes / panel.sizes.mean()
-    imbalance = (noise * flow) @ np.c_[fit.reach * wanted, common] - (noise * by_steps * (ratios > 0)) @ terms
-    leftover = np.linalg.solve((terms.T * shares) @ terms + np.eye(terms.shape[1]), imbalance)
-    pooled = shares * (terms @ leftover) / noise
-    pooled += (faded := fading(panel, fit, by_steps + pooled))
+    shares = np.minimum(ratios, 1) * panel.sizes / panel.sizes.mean()
+    further, leftover = _pooled(fit, rarities, common, flow, by_steps, shares)
+    further += (faded := fading(panel, fit, by_steps + further))
+    weights, decisions = by_steps + further, flow / (flow.sum() or 1)
 
-    weights, decisions = by_steps + pooled, flow / (flow.sum() or 1)
-    influences = (
-        firsts * fit.values + _backwards(panel, inputs, steps, fit.residuals) + pooled * fit.residuals
-    )
-    influences += firsts * (firsts @ fit.values + weights @ fit.residuals - influences.sum()) / firsts.sum()
-    # A handful of rows cannot vouch for a region in which usual care avoids the action.
-    unseen = (
-        wanted * (1 - found.sum(0) / _FEW_ROWS).clip(0) * (_AVOIDED * choices.usual.shape[1] <= _RARITIES)
-    )
-    doubts = np.r_[
-        leftover,
-        fit.reach * np.max((noise * flow) @ unseen),
-        _LASTING * left_by_steps.sum(0),
-        faded @ fit.residuals,
-    ]
+    scores = firsts * fit.values + _backwards(panel, inputs, steps, fit.residuals) + further * fit.residuals
+    scores += firsts * (firsts @ fit.values + weights @ fit.residuals - scores.sum()) / firsts.sum()
+    left_by_steps = noise[[rows[0] for rows in panel.by_step], None] * [step.leftover for step in steps]
+    unseen = fit.reach * np.max((noise * flow) @ rarities.unseen)
+    doubts = np.r_[leftover, _LASTING * left_by_steps.sum(0), unseen, faded @ fit.residuals]
     unknown = np.sum((noise * weights) ** 2) + np.sum(left_by_steps**2) + leftover @ leftover
+    # A policy that takes a rare action about as often as usual care does asks for nothing new.
+    is_new = is_rare(choices.usual) & (choices.policy > 2 * choices.usual)
     return Side(
-        scores=panel.totals(influences),
+        scores=panel.totals(scores),
         weights=weights,
         residuals=fit.residuals,
         noise=followers_noise(fit, ratios, weights),
@@ -145,7 +164,7 @@ def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
         doubt=float(np.linalg.norm(doubts) / firsts.sum()),
         followers=_followers(panel, exact),
         evidence=float((noise @ flow) ** 2 / (unknown + 1e-300)),
-        unsupported=float(decisions @ (choices.policy * is_rare(choices.usual) * (rarities > 2)).sum(1)),
-        modelled=float(np.max(decisions @ unseen).clip(0, 1)),
+        unsupported=float(decisions @ (choices.policy * is_new).sum(1)),
+        modelled=float(np.max(decisions @ rarities.unseen).clip(0, 1)),
         unbalanced=float(unbalanced.size > 0),
     )
