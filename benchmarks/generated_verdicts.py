@@ -55,9 +55,7 @@ def trial(kind: str, seed: int) -> dict:
     scale = (log["reward"] * options["gamma"] ** log["time"]).groupby(log["episode"]).sum().std() or 1.0
     usual = problem.value(None, **options)
     if kind == "learned":
-        shown, *of_folds = (problem.value(one, **options) - usual for one in (result.model, *result.models))
-        lines = _lines("learned, shown", table, shown, scale)
-        lines += _lines("learned, folds' mean", table, sum(of_folds) / len(of_folds), scale)
+        lines = _lines("learned", table, problem.value(result.model, **options) - usual, scale)
     else:
         tables = {
             name: nq.ope.assess(data, policy, seed=seed, **wrong).verdict.set_index("group")
@@ -102,7 +100,7 @@ def tables(results: list[dict]) -> str:
     overall["least family's coverage"] = by_family["covers"].groupby("method").min()
     overall["most family's falsely better"] = by_family["falsely better"].groupby("method").max()
     shown = by_family[["covers", "falsely better", "power"]].unstack("method")
-    shown = shown.loc[:, shown.columns.get_level_values(1).isin(["fixed", "learned, shown", "plain AIPW"])]
+    shown = shown.loc[:, shown.columns.get_level_values(1).isin(["fixed", "learned", "plain AIPW"])]
     shown.columns = shown.columns.map(": ".join)
     times = pd.DataFrame(results).query("kind == 'fixed' and 7000 <= rows <= 14000")["seconds"]
     parts = [

@@ -29,6 +29,8 @@ _RARITIES = np.array([0, 4, 16, 64, 256])
 """Of the policy's probability over usual care's. Beyond each, Q may be wrong by the outcome's range."""
 _AVOIDED, _FEW_ROWS = 4, 15
 """An action is avoided where it has a quarter of an even chance. So many rows of a rarity speak for it."""
+_MOST_SPREAD = 2.0
+"""The sum of a step's absolute weights, over their sum."""
 _MOST_LEVERAGE = 0.9
 
 
@@ -60,10 +62,15 @@ def _step(inputs: Array, flow: Array, ratios: Array, sizes: Array, known: Array,
     variance = (flow**2 / sizes.clip(1e-300)).sum() * sizes.sum() / (flow.sum() ** 2 + 1e-300) - 1
     kept = ratios * min(1, followers / (_ROWS_PER_VARIANCE * length**2 * max(variance, 1e-9))) ** 0.5
     shares = followers * weights / (weights.sum() or 1) + _STAND_INS * known / (known.sum() or 1)
-    penalties = np.r_[1e-9, np.ones(inputs.shape[1] - 1)]
-    inverse = np.linalg.inv((inputs.T * shares) @ inputs + np.diag(penalties))
-    slopes = inverse @ ((flow - flow * kept) @ inputs)
-    return _Step(kept, shares, inverse, shares * (inputs @ slopes), penalties * slopes)
+    gram, imbalance = (inputs.T * shares) @ inputs, (flow - flow * kept) @ inputs
+    # Balance beyond the followers' range takes negative weights, which would multiply from step to step.
+    for strength in 4.0 ** np.arange(12):
+        penalties = np.r_[1e-9, np.full(inputs.shape[1] - 1, strength)]
+        slopes = (inverse := np.linalg.inv(gram + np.diag(penalties))) @ imbalance
+        balancing = shares * (inputs @ slopes)
+        if np.abs(flow * kept + balancing).sum() <= _MOST_SPREAD * abs(flow.sum()):
+            break
+    return _Step(kept, shares, inverse, balancing, penalties * slopes)
 
 
 def _forwards(panel: Panel, inputs: Array, ratios: Array) -> tuple[Array, Array, list[_Step]]:
@@ -164,7 +171,7 @@ def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
         doubt=float(np.linalg.norm(doubts) / firsts.sum()),
         followers=_followers(panel, exact),
         evidence=float((noise @ flow) ** 2 / (unknown + 1e-300)),
-        unsupported=float(decisions @ (choices.policy * is_new).sum(1)),
+        unsupported=float(np.clip(decisions @ (choices.policy * is_new).sum(1), 0, 1)),
         modelled=float(np.max(decisions @ rarities.unseen).clip(0, 1)),
         unbalanced=float(unbalanced.size > 0),
     )

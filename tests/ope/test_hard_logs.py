@@ -236,3 +236,12 @@ def test_a_users_learners_are_used_and_left_unfitted():
 def test_mistakes_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         verdict(small_trial(0.0), always(1), **options)
+
+
+def test_weights_do_not_explode_where_the_policy_leaves_the_logged_states():
+    problem = nq.envs.GeneratedProblem(1142)
+    data = nq.Transitions.from_frame(problem.log(), **problem.roles)
+    line = verdict(data, policy := problem.fixed_policies["treat all"], seed=1142)
+    truth = problem.gain(policy, episodes=2000)["background"]
+    assert line.lower < truth < line.upper
+    assert abs(line.gain) < abs(line.baseline)
