@@ -24,6 +24,8 @@ _WRONG = {
     "wrong propensities": {"behavior": DummyClassifier()},
 }
 """One leg knows nothing of the state."""
+_COMPARED = 3
+"""Every third problem also gets those, and the peer."""
 _CLASSES = ("factored", "linear", "gp", "forest")
 _EPISODES = 4000
 """Of each group, for a true gain. Both policies meet the same patients and noise."""
@@ -54,19 +56,17 @@ def trial(kind: str, seed: int) -> dict:
     options = {name: result.verdict.attrs[name] for name in ("gamma", "horizon")} | {"episodes": _EPISODES}
     scale = (log["reward"] * options["gamma"] ** log["time"]).groupby(log["episode"]).sum().std() or 1.0
     usual = problem.value(None, **options)
-    if kind == "learned":
-        lines = _lines("learned", table, problem.value(result.model, **options) - usual, scale)
-    else:
-        tables = {
-            name: nq.ope.assess(data, policy, seed=seed, **wrong).verdict.set_index("group")
-            for name, wrong in _WRONG.items()
-        }
-        peer, truth = plain_aipw(data, policy, options["gamma"]), problem.value(policy, **options) - usual
+    truth = problem.value(result.model or policy, **options) - usual
+    tables = {kind: table}
+    if kind == "fixed" and seed % _COMPARED == 0:
+        tables["fixed, compared"] = table
+        for name, wrong in _WRONG.items():
+            tables[name] = nq.ope.assess(data, policy, seed=seed, **wrong).verdict.set_index("group")
+        tables["plain AIPW"] = peer = plain_aipw(data, policy, options["gamma"])
         peer["verdict"] = np.select(
             [peer["lower"] > 0, peer["upper"] < 0], ["better", "worse"], "cannot tell"
         )
-        tables = {"fixed": table, **tables, "plain AIPW": peer}
-        lines = [line for name, own in tables.items() for line in _lines(name, own, truth, scale)]
+    lines = [line for name, own in tables.items() for line in _lines(name, own, truth, scale)]
     return {"levels": problem.levels, "rows": len(data), "seconds": seconds, "lines": lines}
 
 
@@ -100,7 +100,9 @@ def tables(results: list[dict]) -> str:
     overall["least family's coverage"] = by_family["covers"].groupby("method").min()
     overall["most family's falsely better"] = by_family["falsely better"].groupby("method").max()
     shown = by_family[["covers", "falsely better", "power"]].unstack("method")
-    shown = shown.loc[:, shown.columns.get_level_values(1).isin(["fixed", "learned", "plain AIPW"])]
+    shown = shown.loc[
+        :, shown.columns.get_level_values(1).isin(["fixed", "learned", "fixed, compared", "plain AIPW"])
+    ]
     shown.columns = shown.columns.map(": ".join)
     times = pd.DataFrame(results).query("kind == 'fixed' and 7000 <= rows <= 14000")["seconds"]
     parts = [
@@ -120,11 +122,9 @@ def tables(results: list[dict]) -> str:
 @click.option("--kind", "kinds", type=click.Choice(list(_PROBLEMS)), multiple=True, default=list(_PROBLEMS))
 def main(first_seed: int, share: float, jobs: int, folder: Path, kinds: tuple[str, ...]) -> None:
     """The verdict's coverage, errors and power on generated problems, worst family first."""
-    tasks = [
-        {"kind": kind, "seed": first_seed + n}
-        for kind in kinds
-        for n in range(round(share * _PROBLEMS[kind]))
-    ]
+    # Both kinds advance at the same pace, so that a run that is stopped early can still be read.
+    wanted = sorted((n / _PROBLEMS[kind], kind, n) for kind in kinds for n in range(_PROBLEMS[kind]))
+    tasks = [{"kind": kind, "seed": first_seed + n} for part, kind, n in wanted if part < share]
     click.echo(tables(run(trial, tasks, folder / "generated_verdicts.jsonl", jobs)))
 
 

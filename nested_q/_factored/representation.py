@@ -210,7 +210,7 @@ def learn(steps: Steps, scaler: Scaler) -> Representation:
 
     warps = learn_warps(scaler(steps.states), ~is_discrete[column_of_input], steps.owners)
     inputs, next_inputs = (warped(scaler(states), warps) for states in (steps.states, steps.next_states))
-    one_hot, next_one_hot = np.split(_one_hot(codes := _codes(seen, discrete, levels), levels), 2)
+    one_hot, next_one_hot = np.split(_one_hot(_codes(seen, discrete, levels), levels), 2)
     outcomes = np.c_[steps.rewards, steps.goes_on] - [steps.rewards.mean(), steps.goes_on.mean()]
     outcomes /= outcomes.std(0) + 1e-300
     actions, groups = (indicators(own, own.max() + 1) for own in (steps.actions, steps.groups))
@@ -239,7 +239,7 @@ def learn(steps: Steps, scaler: Scaler) -> Representation:
     level_positions, metric = [], []
     for place, column in enumerate(discrete):
         metric.append(weights[place] * np.eye(len(column_of_input))[:, column_of_input == column])
-        level_positions.append(scaler(seen[np.unique(codes[:, place], return_index=True)[1]]) @ metric[-1])
+        level_positions.append(scaler(seen[np.unique(seen[:, column], return_index=True)[1]]) @ metric[-1])
     factor_weights = weights[len(discrete) :]
     whole_metric = np.column_stack([*metric, projection * factor_weights])
     skewed = column_of_input[warps[1] > 0]

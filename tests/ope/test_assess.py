@@ -200,3 +200,15 @@ def test_mistakes_are_named(call, message):
 def test_evaluate_sends_an_unfitted_model_to_assess(data):
     with pytest.raises(NotFittedError, match="assess"):
         nq.ope.evaluate(data, MODEL)
+
+
+def test_levels_that_differ_only_by_rounding_do_not_stop_the_markov_check():
+    rng = np.random.default_rng(0)
+    states = rng.choice([0, 0.3, 0.1 + 0.2, 1], 600)
+    rows = {
+        "actions": rng.integers(2, size=600),
+        "rewards": rng.normal(size=600),
+        "episodes": np.arange(600) // 4,
+    }
+    data = nq.Transitions.from_arrays(states=states, next_states=np.roll(states, -1), **rows)
+    assert not check_markov(data)["helps"].any()
