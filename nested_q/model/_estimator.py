@@ -238,7 +238,8 @@ class NFQI(BaseEstimator):
         model._fit = so_far
 
         def report(record: HistoryRecord) -> bool:
-            bar.set_description(record["phase"], refresh=False)
+            # The bar redraws by the clock, and would never show a brief phase.
+            bar.set_description(record["phase"], refresh=record["iteration"] == 1)
             bar.set_postfix(error=f"{record['error']:.2g}", tol=self.tol, refresh=False)
             bar.update()
             step = {field.name: record[field.name] for field in fields(Step)}
