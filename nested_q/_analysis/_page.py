@@ -1,68 +1,31 @@
-"""An analysis as one page, which answers a reader's questions in their order."""
+"""What an analysis's page shows. Its words are in `_report/templates/study.html`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from functools import partial
+import platform
+from collections.abc import Mapping, Sequence
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from .. import plots
-from .._rules.leaves import action_text, heading
+from .._report import MOST_GROUPS_DRAWN, write_page
+from .._rules.leaves import heading
+from .._rules.wording import action_text
 from .._tables.labels import as_text, codes
+from .._utils.arrays import Array
+from ..comparison import Comparison
 from ..comparison._sections import failures
 from ..model import NFQI
 from ..model._estimator import fitted
-from ..plots._html import picture, write_page
 from ..transitions import Transitions
-from . import _pictures
-from ._checks import MOST_GROUPS_DRAWN, methods, trust
+from ..transitions._arguments import arguments
+from ..transitions._episodes import sampled_rows
 from ._findings import Findings
-from ._markup import answer, figures, intervals, items, percents, table, tag
 
-_VERDICTS = {
-    "better": "Better than usual care",
-    "worse": "Worse than usual care",
-    "cannot tell": "Cannot tell",
-}
-_GROUP_VERDICTS = {
-    "different rules": "Needs a rule of its own",
-    "one rule": "Needs no rule of its own",
-    "undecided": "Cannot tell",
-}
-_AGREEING = 0.8
-"""The share of states. Set by hand."""
-
-
-def _gain(found: Findings, of_rule: pd.DataFrame) -> Iterator[str]:
-    verdict, level = found.assessment.verdict, found.assessment.level
-    for line, advice in zip(verdict.itertuples(), found.recommendations(of_rule), strict=True):
-        yield answer(f"{as_text(line.group)}: {_VERDICTS[line.verdict]}. We recommend {advice}.", line.reason)
-    steps, gamma = verdict.attrs["horizon"], verdict.attrs["gamma"]
-    design = "".join(
-        f" {name.capitalize()}: {text}." for name, text in found.data.schema.protocol.describe().items()
-    )
-    yield tag(
-        "p",
-        f"A value is an episode's mean total reward over {steps} step{'s' * (steps > 1)}"
-        + (f", discounted by {gamma:g}" if gamma < 1 else ", with no discount (gamma 1)")
-        + f".{design} Intervals are at {100 * level:g}%. "
-        "No patient judged a policy that they helped to choose.",
-    )
-    both = {"full policy": verdict, "rule": of_rule}
-    yield picture(partial(_pictures.gains, both, level), _pictures.height(2 * len(verdict)))
-    yield table(
-        {
-            "Group": verdict["group"],
-            "Episodes": verdict["episodes"],
-            "Usual care": figures(verdict["baseline"]),
-            "Policy": figures(verdict["value"]),
-            "Gain": intervals(verdict, "gain", "lower", "upper"),
-        }
-    )
+_LIBRARIES = ("nested-q", "torch", "pyro-ppl", "gpytorch", "scikit-learn", "numpy", "pandas")
 
 
 def _departures(rule: NFQI, data: Transitions) -> dict[Any, tuple[float, float]]:
@@ -75,126 +38,74 @@ def _departures(rule: NFQI, data: Transitions) -> dict[Any, tuple[float, float]]
     return {data.group_labels[group]: (decisions[group], patients[group]) for group in decisions.index}
 
 
-def _rule(found: Findings, rule: NFQI, of_rule: pd.DataFrame) -> Iterator[str]:
-    leaves, schema = rule.leaves(found.assessment.level), fitted(rule).schema
-    departures = _departures(rule, found.data)
-    for line, gain in zip(of_rule.itertuples(), intervals(of_rule, "gain", "lower", "upper"), strict=True):
-        decisions, patients = departures[line.group]
-        lead = "The rule beats usual care" if line.verdict == "better" else "The rule is not recommended"
-        evidence = f"{line.verdict}, with a gain of {gain}" if line.supported else line.verdict
-        yield answer(
-            f"{as_text(line.group)}: {lead}.",
-            f"Its own verdict: {evidence}. It departs from {decisions:.0%} of the logged decisions, and so "
-            f"from the course of {patients:.0%} of the patients.",
-        )
-    by_tree = leaves.groupby(np.array([heading(line) for line in leaves.itertuples()]), sort=False)
-    for number, (name, own) in enumerate(by_tree):
-        actions, usual = (
-            [action_text(label, schema, "\N{NO-BREAK SPACE}") for label in own[column]]
-            for column in ("action", "usual")
-        )
-        yield tag("h3", str(name))
-        if own["pooled"].any():
-            yield tag("p", "It has fewer than five subjects, so the tree and its figures are of all groups.")
-        yield table(
-            {
-                "If": [f"{place}. {text}" for place, text in enumerate(own["condition"], 1)],
-                "Then": actions,
-                "Patients": percents(own["patients"]),
-                "Done so": percents(own["followed"]),
-                "Most often done": [
-                    f"{a} ({b})" if b else ""
-                    for a, b in zip(usual, percents(own["usual_share"]), strict=True)
-                ],
-                "Contrast": intervals(own, "contrast", "lower", "upper"),
-                "Not allowed": percents(own["overruled"]),
-            },
-            "rules",
-        )
-        if number < MOST_GROUPS_DRAWN:
-            labels = [f"{place}. {action}" for place, action in enumerate(actions, 1)]
-            yield picture(partial(_pictures.departures, own, labels, name), _pictures.height(len(own)))
-    yield items(
-        [
-            "Patients: the share who are ever in that line. Done so: how often clinicians took its action.",
-            "Contrast: what the model expects that action to gain over what was done, for one decision. The "
-            "same rows chose it, so it is optimistic: the evidence is the rule's verdict.",
-            "Not allowed: where the action is ruled out, or too rare in like patients. There the rule takes "
-            "usual care's likeliest allowed action.",
-        ]
+def _trees(rule: NFQI, level: float) -> list[tuple[str, pd.DataFrame]]:
+    """Each tree's heading and leaves, with their actions in words."""
+    leaves, schema = rule.leaves(level), fitted(rule).schema
+    headings = np.array([heading(line) for line in leaves.itertuples()])
+    actions, usual = (
+        [action_text(label, schema, "\N{NO-BREAK SPACE}") for label in leaves[column]]
+        for column in ("action", "usual")
     )
+    usual = [
+        "" if pd.isna(share) else f"{action} ({share:.0%})"
+        for action, share in zip(usual, leaves["usual_share"], strict=True)
+    ]
+    return list(leaves.assign(action=actions, usual=usual).groupby(headings, sort=False))
 
 
-def _groups(found: Findings) -> Iterator[str]:
-    if isinstance(groups := found.groups, str):
-        yield (
-            answer("There is only one group.")
-            if len(found.data.group_labels) == 1
-            else answer("Not tested.", groups)
-        )
-        return
-    lines = groups.table
-    for line, loss in zip(lines.itertuples(), intervals(lines, "loss", "lower", "upper"), strict=True):
-        yield answer(
-            f"{as_text(line.Index)}: {_GROUP_VERDICTS[line.verdict]}.",
-            f"By the model, it would lose {loss} under the background's policy, which differs from its own "
-            f"in {line.disagreement:.0%} of its states.",
-        )
-    yield picture(partial(_pictures.losses, lines, found.assessment.level), _pictures.height(len(lines)))
-    yield items([f"{lines.attrs['value']}.", *groups.notes[1:]])
-
-
-def _classes(found: Findings) -> Iterator[str]:
-    yield answer(
-        f"The policy comes from {type(found.choice.model.approximator).__name__}:", f"{found.choice.reason}."
+def _scores(result: Comparison, group: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """By model, its errors in the group, and its policy's gain with the ends of the interval."""
+    own, gains = (
+        table[[one == group for one in table["group"]]].set_index("model")
+        for table in (result.table, result.values.reset_index())
     )
-    if use_of_time := fitted(found.choice.model).use_of_time:
-        yield tag("p", f"{use_of_time}.")
-    if isinstance(result := found.comparison, str):
-        yield tag("p", f"The classes could not be compared. {result}")
-        return
-    yield from (tag("p", failure) for failure in failures(result))
-    values = result.values.reset_index()
-    for number, (group, best) in enumerate(result.best.items()):
-        own = result.table[[one == group for one in result.table["group"]]].set_index("model")
-        gains = values[[one == group for one in values["group"]]].set_index("model").reindex(own.index)
-        gains = gains.reindex(columns=["difference", "difference_lower", "difference_upper"])
-        close = own.index[own["excess"] <= 2 * own["excess_se"]].drop(best, errors="ignore")
-        text = (
-            f"{best} predicts held-out patients best"
-            + f", but not clearly better than {', '.join(map(str, close))}" * bool(len(close))
-        )
-        if pd.notna(agreement := own["agreement"].mean()):
-            text += f". The classes {'mostly agree' if agreement >= _AGREEING else 'often disagree'}: "
-            text += f"two of them recommend the same in {agreement:.0%} of states"
-        yield tag("h3", as_text(group)) + tag("p", f"{text}.")
-        columns = {
-            "Class": own.index,
-            "Error": figures(own["error"]),
-            "Agreement": percents(own["agreement"]),
-        }
-        yield table(columns | {"Gain of its policy": intervals(gains, *gains.columns)})
-        if number < MOST_GROUPS_DRAWN:
-            yield picture(partial(plots.comparison, result, group), _pictures.height(len(own)))
-    yield tag(
-        "p",
-        "The choice came from a test of its own, so it need not have the lowest error here. These are "
-        "quicker fits, and the best of their gains is too high by chance, so quote the gain in section 1.",
-    )
+    return own, gains.reindex(own.index, columns=["difference", "difference_lower", "difference_upper"])
+
+
+def _propensities(model: NFQI, data: Transitions) -> dict[Any, Array]:
+    """In the largest groups, usual care's probability of the recommended actions."""
+    rows, drawn = sampled_rows(data), np.argsort(-np.bincount(data.groups), kind="stable")[:MOST_GROUPS_DRAWN]
+    fit, states, groups = fitted(model), data.states[rows], data.groups[rows]
+    chosen = fit.posterior(states, groups, data.index[rows]).recommend()
+    found = fit.marks(states, groups, chosen)["propensity"].to_numpy()
+    return {data.group_labels[code]: found[groups == code] for code in np.sort(drawn) if code in groups}
+
+
+def _provenance(found: Findings) -> dict[str, str]:
+    def written(settings: Mapping[str, Any]) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in settings.items())
+
+    versions = [*(f"{name} {version(name)}" for name in _LIBRARIES), f"Python {platform.python_version()}"]
+    return {
+        "from_frame": written({name: value for name, value in arguments(found.data.schema).items() if value}),
+        "analyze": written(found.settings),
+        "NFQI": written(fitted(found.choice.model).settings),
+        "Versions": ", ".join(versions),
+    }
 
 
 def write(
     path: str | os.PathLike[str], found: Findings, rule: NFQI, of_rule: pd.DataFrame, notes: Sequence[str]
 ) -> None:
-    sections = {
-        "Is the learned policy better than usual care?": _gain(found, of_rule),
-        "What is the rule?": _rule(found, rule, of_rule),
-        "Do the groups need different rules?": _groups(found),
-        "Which function class suits?": _classes(found),
-        "Can it be trusted?": trust(found, notes),
-        "Methods": methods(found),
-    }
-    parts = [tag("p", "From logged decisions, by nested-q. This is research, not medical advice.")]
-    for number, (question, section) in enumerate(sections.items(), 1):
-        parts += [tag("h2", f"{number}. {question}"), *section]
-    write_page(path, "Study report", parts)
+    model, assessment, verdict = found.choice.model, found.assessment, found.assessment.verdict
+    data, folds = fitted(model).view(found.data), assessment.models[: found.settings["folds"]]
+    propensities, bounds = _propensities(model, data), assessment.bounds(np.linspace(1, 2, 11).tolist())
+    write_page(
+        path,
+        "study.html",
+        found=found,
+        of_rule=of_rule,
+        departures=_departures(rule, found.data),
+        trees=_trees(rule, assessment.level),
+        classes=[type(one.approximator).__name__ for one in (*folds, model)],
+        use_of_time=fitted(model).use_of_time,
+        failures=failures,
+        scores=_scores,
+        lacking=list(map(as_text, verdict["group"][~verdict["supported"].astype(bool)])),
+        data=data,
+        counts=data.summary(),
+        propensities=propensities,
+        bounds=bounds[[group in propensities for group in bounds["group"]]],
+        notes=notes,
+        provenance=_provenance(found),
+    )

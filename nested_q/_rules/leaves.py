@@ -17,8 +17,7 @@ from .._utils.messages import with_interval
 from ..errors import DataError
 from .cuts import Cut
 from .search import Path
-from .wording import action_text as action_text
-from .wording import condition
+from .wording import action_text, condition
 
 _NOTABLE = 0.05
 """The share of a leaf's decisions that, if they are overruled, is worth a sentence. Set by hand."""

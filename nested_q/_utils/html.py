@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
-from html import escape
 
+import jinja2
 import pandas as pd
 
-# Without these classes Jupyter would typeset a label such as $x$.
-_NO_MATH = "tex2jax_ignore mathjax_ignore"
+# Here and not in `_report`, since the classes that show themselves in a notebook lie below that package.
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("nested_q", "_report/templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
 
 
 def rounded(table: pd.DataFrame) -> pd.DataFrame:
@@ -21,8 +26,8 @@ def rounded(table: pd.DataFrame) -> pd.DataFrame:
 def captioned(caption: str, table: pd.DataFrame, *, most_rows: int | None = 30) -> str:
     labelled = any(name is not None for name in table.index.names)
     body = rounded(table).to_html(border=0, na_rep="", max_rows=most_rows, index=labelled, index_names=False)
-    return f'<div class="{_NO_MATH}"><p>{escape(caption)}</p>{body}</div>'
+    return TEMPLATES.get_template("captioned.html").render(caption=caption, body=body)
 
 
 def preformatted(text: str) -> str:
-    return f'<pre class="{_NO_MATH}" style="white-space: pre-wrap">{escape(text)}</pre>'
+    return TEMPLATES.get_template("preformatted.html").render(text=text)

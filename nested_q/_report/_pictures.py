@@ -1,4 +1,4 @@
-"""The report's pictures."""
+"""The pictures of a study's report."""
 
 from __future__ import annotations
 
@@ -18,10 +18,6 @@ from ..plots._style import COLOURS, add_legend, add_title, literal, palette
 
 _GREY = "0.7"
 _BELOW: dict[str, Any] = {"loc": "outside lower center", "frameon": False, "fontsize": "small"}
-
-
-def height(lines: int) -> float:
-    return 1.7 + 0.26 * lines
 
 
 def _label_rows(ax: Axes, labels: Sequence[Any]) -> None:
