@@ -41,13 +41,12 @@ def as_fitted(
     state: Mapping[str, Array], terms: StateTerms, labels: Labels
 ) -> dict[str, dict[str, Parameter]]:
     """By ArviZ group. Coefficients apply to the centred columns, or standardized inputs."""
-    per_column = np.r_[1.0, np.broadcast_to(state["gain"], len(labels.columns))]
+    per_column = np.r_[1.0, state["gain"]]
     coefficients = np.moveaxis(state["coefficients"] * per_column, 0, 1)[None]
     axes = {"action": labels.actions, "feature": ["intercept", *labels.columns]}
     scale_axes = {
         "component": ["shared", *map(str, labels.components[1:])],
-        # Format 1 had plain actions only.
-        "term": term_names(terms.names, state.get("action_parts", np.array([-1])).astype(int)),
+        "term": term_names(terms.names, state["action_parts"].astype(int)),
     }
     posterior = {
         "shared": Parameter(coefficients[:, :, 0], axes),

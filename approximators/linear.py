@@ -203,24 +203,14 @@ class HierarchicalLinear(Approximator):
             }
 
     def _build_columns(self) -> None:
-        """Files of release 0.2 and before hold logged rows, from which the columns are learned again."""
         state, coding = self._state, self._coding
-        if "formula" in state:
-            typical, learned = (
-                coding.decode(np.zeros((1, len(coding.mean)))),
-                from_tensor(state["formula"], str),
-            )
-            self._formula = FormulaColumns(self.formula, coding.columns, typical, learned=str(learned))
-            return
-        if "basis_rows" in state:
-            rows = state["basis_rows"].cpu().numpy()
-        else:
-            rows = stand_in_rows(
-                *(state[f"basis_{name}"].cpu().numpy() for name in ("margins", "centres", "sizes"))
-            )
         if self._has_formula:
-            self._formula = FormulaColumns(self.formula, coding.columns, coding.decode(rows))
+            typical = coding.decode(np.zeros((1, len(coding.mean))))
+            learned = str(from_tensor(state["formula"], str))
+            self._formula = FormulaColumns(self.formula, coding.columns, typical, learned=learned)
             return
+        summaries = (state[f"basis_{name}"].cpu().numpy() for name in ("margins", "centres", "sizes"))
+        rows = stand_in_rows(*summaries)
         self._basis = clone(self.basis)
         unseeded = [
             k for k, v in self._basis.get_params().items() if k.endswith("random_state") and v is None

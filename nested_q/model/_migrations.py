@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
 from scipy.linalg import block_diag
 
 from .._utils.arrays import Array
+from ..approximators._coding import as_tensor, from_tensor
 
 Manifest = dict[str, Any]
 """With its values decoded."""
 Arrays = dict[str, np.ndarray]
 
 
+def _folders(arrays: Arrays, first: str, *others: str) -> list[str]:
+    """Those that hold arrays of all these names."""
+    folders = [name.removesuffix(first) for name in arrays if name.endswith(f"/{first}")]
+    return [one for one in folders if all(one + name in arrays for name in others)]
+
+
 def _networks(arrays: Arrays) -> list[str]:
     """The folders that hold a `BayesianNeural`."""
-    folders = [name.removesuffix("body_0") for name in arrays if name.endswith("/body_0")]
-    return [one for one in folders if {f"{one}last_0", f"{one}last_1"} & arrays.keys()]
+    return [one for one in _folders(arrays, "body_0") if {f"{one}last_0", f"{one}last_1"} & arrays.keys()]
 
 
 def _side_by_side(bodies: list[Array], n_inputs: int, hidden: list[int], n_outputs: int) -> Array:
@@ -73,10 +80,29 @@ def _from_1(manifest: Manifest, arrays: Arrays) -> None:
     }
     shape = len(groups), len(manifest["columns"])
     arrays |= {"slope": np.ones(shape), "shift": np.zeros(shape), "trained_on": arrays["trained_on"][None]}
+    for prefix in _folders(arrays, "column_mean", "gain", "coefficients", "prior"):
+        # A linear model had plain actions only, and one gain for all its columns.
+        arrays[f"{prefix}action_parts"] = np.array([-1])
+        arrays[f"{prefix}gain"] = np.full(len(arrays[f"{prefix}column_mean"]), arrays[f"{prefix}gain"])
     approximator = settings["approximator"]
     joined = [_join_networks(arrays, prefix, list(approximator.group_hidden)) for prefix in _networks(arrays)]
     if (most := max(joined, default=0)) > 1:
         approximator.set_params(group_hidden=tuple(most * width for width in approximator.group_hidden))
+
+
+def _in_place_of_rows(rows: Array, description: np.ndarray | None, linear: Any) -> Arrays:
+    """Format 2 kept logged rows, from which a linear model learned its columns again at each load."""
+    if description is None or getattr(linear, "basis", True) is not None:
+        # With each row as a cell of its own and the last two as the bounds, `stand_in_rows` gives them back.
+        cells, margins = rows[:-2], np.r_[rows[-2:-1], np.sort(rows[:-2], axis=0), rows[-1:]]
+        return {"basis_margins": margins, "basis_centres": cells, "basis_sizes": np.ones(len(cells), int)}
+    # These are slow to import.
+    from ..approximators._formula import FormulaColumns
+    from ..approximators._linear_parameters import Description
+
+    coding = cast("Description", from_tensor(torch.as_tensor(description), Description)).coding
+    learned = FormulaColumns(linear.formula, coding.columns, coding.decode(rows)).learned
+    return {"formula": as_tensor(learned, torch.device("cpu")).numpy()}
 
 
 def _from_2(manifest: Manifest, arrays: Arrays) -> None:
@@ -88,6 +114,10 @@ def _from_2(manifest: Manifest, arrays: Arrays) -> None:
     for prefix in _networks(arrays):
         last = len(arrays[f"{prefix}shape"]) - 3
         arrays |= {prefix + name: arrays.pop(f"{prefix}{name}_{last}") for name in ("mean", "gain")}
+    for prefix in _folders(arrays, "basis_rows", "basis_seed"):
+        rows, description = arrays.pop(f"{prefix}basis_rows"), arrays.get(f"{prefix}description")
+        state = _in_place_of_rows(rows, description, manifest["settings"]["approximator"])
+        arrays |= {prefix + name: array for name, array in state.items()}
 
 
 _FROM = {1: _from_1, 2: _from_2}

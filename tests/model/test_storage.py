@@ -138,6 +138,14 @@ def test_files_of_format_version_2_predict_what_they_did(path):
     assert [str(action) for action in model.predict(expected)] == expected["recommended"].tolist()
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_old_linear_model_that_is_saved_again_keeps_its_parameters(version, tmp_path):
+    old = nq.load(ROOT / f"tests/fixtures/version-{version}/linear.nq")
+    old.save(tmp_path / "model.nq")
+    before, after = (one.to_arviz().posterior for one in (old, nq.load(tmp_path / "model.nq")))
+    assert before.equals(after)
+
+
 @pytest.mark.parametrize("name", QUICK)
 def test_damage_behind_a_sound_checksum_is_refused_or_gives_a_model_that_works(name, tmp_path):
     rng, refused = np.random.default_rng(0), 0
