@@ -64,12 +64,6 @@ def shared_values(values: Array, subjects: Codes) -> Array:
     return np.unique(kept or [values.mean()])
 
 
-def cut_points(values: Array, subjects: Codes) -> Array:
-    """Sorted thresholds for a column: those midway between its `shared_values`."""
-    shared = shared_values(values, subjects)
-    return (shared[1:] + shared[:-1]) / 2
-
-
 def blurred(values: Array, subjects: Codes) -> Array:
     """A column, or (row, column) values, each moved to the nearest of its column's `shared_values`.
 

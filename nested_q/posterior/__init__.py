@@ -1,5 +1,5 @@
 """Joint draws of Q, and the intervals, contrasts and decisions derived from them."""
 
-from ._draws import RULES, Draws, Interval, Posterior
+from ._draws import Draws, Interval, Posterior
 
-__all__ = ["RULES", "Draws", "Interval", "Posterior"]
+__all__ = ["Draws", "Interval", "Posterior"]

@@ -1,14 +1,13 @@
 import numpy as np
 import pytest
 
-from nested_q.approximators._sharing import blurred, count_subjects, cut_points, means, pooled, shared_values
+from nested_q.approximators._sharing import blurred, count_subjects, means, pooled, shared_values
 
 
 def test_a_value_is_kept_only_if_five_subjects_have_it():
     ages = np.repeat([20.0, 21, 23, 27, 34, 50, 50, 50, 50, 50, 99], 6)
     subjects = np.repeat(np.arange(11), 6)
     assert shared_values(ages, subjects).tolist() == [25, 50]
-    assert cut_points(ages, subjects).tolist() == [37.5]
     assert blurred(ages[:, None], subjects)[::6, 0].tolist() == [25] * 5 + [50] * 6
 
 

@@ -15,7 +15,7 @@ from support import ACTIONS, GAMMA, STATES, posterior, tabular, trial, trial_tab
 import nested_q as nq
 from nested_q._fqi.backups import Maximum
 from nested_q.approximators import HierarchicalLinear
-from nested_q.posterior import RULES
+from nested_q.posterior._draws import RULES
 
 
 @pytest.fixture(scope="module")
