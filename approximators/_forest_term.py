@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +18,11 @@ from . import _shrinkage
 from ._actions import ActionColumn
 from ._blocks import in_spans, spans
 from ._resampling import device_generator
-from ._trees import Hierarchy, Trees
+from ._trees import Hierarchy, Trees, find_scores, threshold_grids, with_scores
 from .base import Design
 
 BLOCKS = 4
-"""Subsets of the trees that the draws are spread over. Set by hand; benchmarks.calibration measures the
-result."""
+"""Subsets of the trees that the draws are spread over. Set by hand, and checked on benchmarks.calibration."""
 _NO_SHRINKAGE = 1e-6
 _PRIOR_SHARE = 0.5
 """Of one tree's prior spread, that a forest keeps: its trees share their upper nodes only. Set for the
@@ -32,30 +30,18 @@ coverage of contrasts on benchmarks.calibration."""
 _SHARE_SHRINKAGE = 200
 """Rows, by which a node's shares of the arms shrink towards its parent's. Set by hand."""
 _EARLY_THINNING = 4
-"""Forests that will be grown again only steer the targets, and need far fewer trees. Set on
-benchmarks.speed."""
-
-
+"""Forests that will be grown again only steer the targets, and need fewer trees. Set on benchmarks.speed."""
 _NEIGHBOUR_SHARES = (0.25, 0.5, 0.75)
 """How much a row may count for the next arm in order."""
-
-
 _MOST_SEARCHED = 32
 """Arms × inputs. Beyond, thresholds are drawn at random as in extra trees: on "clusters", trying them all
 took three quarters of a fit."""
-
-
 _FEW_SUBJECTS = 100
 """Up to this many, a node that too few subjects fill also takes the rows that chose its splits. Without
 that, a group of ten has no splits. Set on benchmarks.calibration."""
 
-
-@dataclass(frozen=True)
-class Members:
-    """Of each cell, which is a leaf and an arm."""
-
-    rows: Tensor
-    starts: Tensor
+Members = tuple[Tensor, Tensor]
+"""The rows of all cells, and where each cell's start. A cell is a leaf and an arm."""
 
 
 class TreeSettings(NamedTuple):
@@ -90,9 +76,8 @@ class ForestTerm:
         self.n_arms, levels = column.n_levels, design.tensor(column.levels).long()
         arms = torch.arange(self.n_arms, device=levels.device)
         # Where the arms are the actions, they keep the actions' order, which need not be the levels'.
-        self.arm_of_action, self._ranks = (
-            (arms, levels) if self.n_arms == design.n_actions else (levels, arms)
-        )
+        are_actions = self.n_arms == design.n_actions
+        self.arm_of_action, self._ranks = (arms, levels) if are_actions else (levels, arms)
         self.arms = self.arm_of_action[design.actions[self.rows]]
         self._is_ordered = column.has_neighbours
         self._smoother: Tensor | None = None
@@ -114,19 +99,6 @@ class ForestTerm:
         self._precisions = precisions
         self.weights = self._given_weights if precisions is None else self._given_weights * precisions
 
-    def _fit_tree(
-        self, rows: Tensor, outputs: Tensor, forest: TreeSettings, seed: int
-    ) -> DecisionTreeRegressor:
-        tree = DecisionTreeRegressor(
-            splitter="best" if self.n_arms * self.inputs.shape[1] <= _MOST_SEARCHED else "random",
-            min_samples_leaf=forest.min_samples_leaf * self.n_arms,
-            max_features=forest.max_features,
-            random_state=seed,
-        )
-        sample = self.inputs[rows].float(), outputs[rows].double(), self.weights[rows].double()
-        with sklearn.config_context(skip_parameter_validation=True):
-            return tree.fit(*(values.cpu().numpy() for values in sample), check_input=False)
-
     def grow(
         self, targets: Tensor, unseen: Tensor, forest: TreeSettings, final: bool, rng: np.random.Generator
     ) -> NDArray[np.float64]:
@@ -139,25 +111,41 @@ class ForestTerm:
             The (root is free, shrinkage) log likelihoods of the held-out rows.
         """
         arms, device = one_hot(self.arms, self.n_arms).float(), targets.device
-        outputs = targets[:, None] * arms / arms.mean(0).clamp_min(1e-9).sqrt()
+        codes = arms / arms.mean(0).clamp_min(1e-9).sqrt()
+        # Scores follow what departs from each arm's mean; where the arms are ordered, its trend along them.
+        departures = (targets - arms @ (targets @ arms / arms.sum(0).clamp_min(1))) * self.weights
+        doses, step = self._ranks[self.arms, None].float(), 1 + len(arms) // (2 * forest.max_samples)
+        signal = departures[:, None] * (doses - doses.mean() if self._is_ordered else codes)
+        x, y = (one[::step].float().cpu().numpy() for one in (self.inputs, signal))
+        self.scores = [*map(self.inputs.new_tensor, find_scores(x, y, self._subjects[::step], forest.grids))]
+        inputs, outputs = with_scores(self.inputs, *self.scores), targets[:, None] * codes
+        grids = forest.grids + threshold_grids(inputs[:, x.shape[1] :].double().cpu().numpy(), self._subjects)
         per_block = forest.trees_per_draw if final else max(2, forest.trees_per_draw // _EARLY_THINNING)
         n_clusters, share = self.clusters.max() + 1, min(0.5, forest.max_samples / len(targets))
-        splitting = np.zeros((BLOCKS * per_block, n_clusters), dtype=bool)
-        for chosen in splitting:
-            chosen[rng.choice(n_clusters, int(share * n_clusters), replace=False)] = True
-        splitting = splitting[:, self.clusters]
+        ranks = (rng.permutation(n_clusters) for _ in range(BLOCKS * per_block))
+        splitting = np.stack([(rank < int(share * n_clusters))[self.clusters] for rank in ranks])
 
         def fit(chosen: np.ndarray, seed: int) -> DecisionTreeRegressor:
             rows = torch.as_tensor(np.flatnonzero(chosen) if chosen.any() else [0], device=device)
-            return self._fit_tree(rows, outputs, forest, seed)
+            tree = DecisionTreeRegressor(
+                splitter="best" if self.n_arms * self.inputs.shape[1] <= _MOST_SEARCHED else "random",
+                min_samples_leaf=forest.min_samples_leaf * self.n_arms,
+                max_features=forest.max_features,
+                random_state=seed,
+            )
+            sample = inputs[rows], outputs[rows].double(), self.weights[rows].double()
+            with sklearn.config_context(skip_parameter_validation=True):
+                return tree.fit(*(values.cpu().numpy() for values in sample), check_input=False)
 
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             fitted = list(pool.map(fit, splitting, rng.integers(2**32, size=len(splitting)).tolist()))
-        self.trees = Trees.freeze(fitted, forest.grids, device)
+        self.trees = Trees.freeze(fitted, grids, device)
         self.hierarchy = Hierarchy(self.trees)
         splits = by_block(torch.as_tensor(splitting, device=device))
-        self._index(splits)
-        self.block = self.hierarchy.tree_of_node(device) // per_block
+        self._index(inputs, splits)
+        nodes = torch.arange(self.hierarchy.n_nodes, device=device)  # The roots come first, block by block.
+        of_roots = (nodes // per_block).where(nodes < len(fitted), 0)
+        self.block = self.hierarchy.pass_down(of_roots, torch.ones_like(nodes))
         return self._evidence(self._choose_smoother(targets, splits), unseen)
 
     def shrink(self, evidence: NDArray[np.float64], final: bool, rng: np.random.Generator) -> None:
@@ -168,34 +156,22 @@ class ForestTerm:
         """
         posterior, n = self._prior.posterior(evidence), BLOCKS * self.bootstrap.shape[2]
         chosen = _shrinkage.draw(posterior, n, rng) if final else _shrinkage.central(posterior, n)
-        is_free, self._of_nodes = (self.weights.new_tensor(one).view(BLOCKS, 1, -1) for one in chosen)
-        self._of_roots = self._of_nodes.where(is_free == 0, self._free_root)
-        shrinkage, precisions = self._shrinkages(), self._precisions
+        is_free, by_draw = (self.weights.new_tensor(one).view(BLOCKS, 1, -1) for one in chosen)
+        shrinkage, roots, precisions = by_draw[self.block], self.hierarchy.roots, self._precisions
+        shrinkage[roots] = by_draw.where(is_free == 0, self._free_root)[self.block[roots]]
         weight = self._sums(self.bootstrap if precisions is None else self.bootstrap * precisions[:, None])
-        self.inverse_weight = 1 / (weight + shrinkage)
+        self._shrinkage, self.inverse_weight = shrinkage, 1 / (weight + shrinkage)
         self.inherited = shrinkage * self.inverse_weight
 
-    def _shrinkages(self) -> Tensor:
-        """(node, 1, draw in block)"""
-        shrinkages, roots = self._of_nodes[self.block], self.hierarchy.roots
-        shrinkages[roots] = self._of_roots[self.block[roots]]
-        return shrinkages
-
-    def _index(self, splitting: Tensor) -> None:
+    def _index(self, inputs: Tensor, splitting: Tensor) -> None:
         """`bags` lists each row's cells. A node has a value of its own only if enough subjects fill it."""
-        leaves = in_spans(
-            lambda inputs: by_block(self.trees.leaves(inputs)),
-            self.inputs,
-            self.inputs.shape[1],
-            torch.int32,
-        )
+        leaves = in_spans(lambda x: by_block(self.trees.leaves(x)), inputs, inputs.shape[1], torch.int32)
         self.bags = leaves.mul_(self.n_arms).add_(self.arms[:, None].int())
         self._filling, self._spare = self._members(~splitting), None
         self._has_own_value = self._are_shared(self._filling)
         if len(np.unique(self._subjects)) <= _FEW_SUBJECTS:
-            everyone = self._members(torch.ones_like(splitting))
-            self._is_honest, self._has_own_value = self._has_own_value, self._are_shared(everyone)
-            self._spare = everyone
+            self._spare = self._members(torch.ones_like(splitting))
+            self._is_honest, self._has_own_value = self._has_own_value, self._are_shared(self._spare)
 
     def _members(self, chosen: Tensor) -> Members:
         size = self.bags.numel()
@@ -206,23 +182,22 @@ class ForestTerm:
         )
         by_cell = by_row.tocsc()
         by_cell.eliminate_zeros()
-        return Members(
-            *(torch.as_tensor(one, device=chosen.device) for one in (by_cell.indices, by_cell.indptr[:-1]))
-        )
+        rows, starts = by_cell.indices, by_cell.indptr[:-1]
+        return torch.as_tensor(rows, device=chosen.device), torch.as_tensor(starts, device=chosen.device)
 
     def _are_shared(self, members: Members) -> Tensor:
         """(node, arm, 1)"""
-        rows, starts = (one.cpu().numpy() for one in (members.rows, members.starts))
+        rows, starts = (one.cpu().numpy() for one in members)
         cells = np.arange(len(starts)).repeat(np.diff(starts, append=len(rows)))
         subjects = self._subjects.take(rows, mode="wrap")
         are_shared = self.hierarchy.are_shared(cells, subjects, self.n_arms, self._n_subjects)
-        return are_shared.to(members.rows.device)[:, :, None]
+        return are_shared.to(self.arms.device)[:, :, None]
 
     def _sums(self, values: Tensor, honest: bool = False) -> Tensor:
         """(node, arm, draw in block) sums over the rows that fill each tree; 0 where too few subjects do."""
 
         def over(members: Members) -> Tensor:
-            sums = embedding_bag(members.rows, values.flatten(0, 1), members.starts, mode="sum")
+            sums = embedding_bag(members[0], values.flatten(0, 1), members[1], mode="sum")
             return self.hierarchy.add_up(sums.unflatten(0, (-1, self.n_arms)))
 
         by_arm = over(self._filling)
@@ -296,7 +271,7 @@ class ForestTerm:
             prior = normalize(self._smoother, dim=1) @ prior
         # Each tree has its own noise, which must not average away over the trees.
         variance = (self.weights * variances).sum() / self._given_weights.sum() * self.bags.shape[2]
-        self.shift.addcmul_(prior, (variance * self._shrinkages()).sqrt_(), value=_PRIOR_SHARE)
+        self.shift.addcmul_(prior, (variance * self._shrinkage).sqrt_(), value=_PRIOR_SHARE)
 
     def _common(self, values: Tensor, sizes: Tensor) -> Tensor:
         """(node, 1, ...) the mean over arms, by how often each is taken in and around the node."""
@@ -319,14 +294,13 @@ class ForestTerm:
 
     def fill(self, targets: Tensor) -> Tensor:
         """The old fit is no longer needed, and lends its memory."""
-        weighted = torch.mul(targets, self.bootstrap, out=self.fitted)
+        self.fitted = weighted = torch.mul(targets, self.bootstrap, out=self.fitted)
         if self._precisions is not None:
             weighted.mul_(self._precisions[:, None])
         own = self._sums(weighted).add_(self.shift).mul_(self.inverse_weight)
         self.values = self.hierarchy.pass_down(own, self.inherited)
         for rows in spans(slice(0, len(self.arms)), weighted[:, 0].numel(), weighted.device):
             weighted[:, rows] = average(self.bags[:, rows], self.values.flatten(0, 1))
-        self.fitted = weighted
         return weighted
 
 

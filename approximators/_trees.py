@@ -1,4 +1,4 @@
-"""Frozen scikit-learn trees as tensors, with shrunken node means for many draws at once."""
+"""Frozen scikit-learn trees as tensors, scores for them to split on, and node means for many draws."""
 
 from __future__ import annotations
 
@@ -10,13 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.special import chdtri
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 
+from ._blocks import in_spans
 from ._sharing import FEWEST_SUBJECTS, Array, Codes, impersonal, shared_values
 
 _GRID_ROWS = 20_000
 """Far more than any tree is grown on."""
+_FALSE_ALARMS = 0.03
+"""The chance that noise passes for a line; so too for a step and a product. Set on generated problems."""
+_KNOTS, _MOST_ROUNDS, _MOST_SCORES, _EDGE = 24, 30, 3, 2.5
+"""For an input's steps, a selection and a forest; and the deviations where a line levels off. Set by hand."""
 
 
 def threshold_grids(inputs: Array, subjects: Codes) -> list[Array]:
@@ -31,6 +37,51 @@ def _move_thresholds(tree: Any, grids: Sequence[Array]) -> None:
         grid, nodes = grids[feature], tree.feature == feature
         above = np.searchsorted(grid[:-1], tree.threshold[nodes], "right").clip(min(1, len(grid) - 1))
         tree.threshold[nodes] = (grid[above - 1] + grid[above]) / 2
+
+
+def find_scores(inputs: Array, outputs: Array, subjects: Codes, grids: list[Array]) -> tuple[Array, Array]:
+    """Regress the outputs by forward selection among the inputs' lines, steps and products of two lines.
+
+    Returns:
+        The ramps, which are the (term, 2, 3) input and bounds of each term's two clipped factors, and the
+        (term, score) slopes of the fit's principal components. If no term stands out, there is no score.
+    """
+    n_inputs, n_outputs, levels = inputs.shape[1], outputs.shape[1], np.linspace(0, 1, _KNOTS)
+    knots = [np.unique(np.quantile(grid, levels, method="nearest")) for grid in grids]
+    lines = [(n, *own[[0, -1]].clip(-_EDGE, _EDGE)) for n, own in enumerate(knots)]
+    steps = [(n, *ends) for n, own in enumerate(knots) for ends in pairwise(own)]
+    ramps, products = np.array([*lines, *steps, (0, 1, 1)], np.float32), np.triu_indices(n_inputs)
+    factors = inputs[:, ramps[:, 0].astype(int)].clip(ramps[:, 1], ramps[:, 2])
+    centred = factors - np.append(factors[:, :-1].mean(0), np.float32(0))
+    candidates = [*((n, -1) for n in range(len(ramps) - 1)), *zip(*products, strict=True)]
+    kinds = np.array([len(lines), len(steps), len(products[0])])
+    bars, squares, chosen = chdtri(n_outputs, _FALSE_ALARMS / kinds.repeat(kinds)), centred**2, {(-1, -1)}
+
+    def sums(values: Array, by_row: Array) -> Array:
+        return np.r_[by_row @ values[:, :-1], (values.T[:n_inputs] * by_row @ values[:, :n_inputs])[products]]
+
+    for _ in range(1 + min(_MOST_ROUNDS, len(np.unique(subjects)) // FEWEST_SUBJECTS)):
+        terms = factors[:, pairs := sorted(chosen)].prod(2)
+        left = outputs - terms @ (slopes := np.linalg.lstsq(terms, outputs)[0])
+        gains = sum(sums(centred, one) ** 2 for one in left.T) / (sums(squares, (left**2).mean(1)) + 1e-6)
+        first, second = candidates[best := (gains - bars).argmax()]
+        # A subject's rows are dependent, so the best candidate is tested on the subjects' sums.
+        votes = np.array([np.bincount(subjects, centred[:, first] * centred[:, second] * y) for y in left.T])
+        if (votes.sum(1) ** 2).sum() <= bars[best] * ((votes**2).sum() / n_outputs + 1e-6):
+            break
+        chosen |= {(first, second), (first, -1), (second, -1)}
+    axes = np.linalg.svd(terms @ slopes - outputs.mean(0), full_matrices=False)[2]
+    return ramps[pairs, :].astype(float), slopes @ axes[: min(_MOST_SCORES, len(pairs) - 1)].T
+
+
+def with_scores(inputs: Tensor, ramps: Tensor, slopes: Tensor) -> Tensor:
+    """In float32, the inputs and then the scores from `find_scores`."""
+    (columns, lower, upper), width = ramps.unbind(2), inputs.shape[1] + 2 * len(ramps)
+
+    def extend(rows: Tensor) -> Tensor:
+        return torch.cat([rows, rows[:, columns.long()].clamp(lower, upper).prod(2) @ slopes], 1)
+
+    return in_spans(extend, inputs.float(), width, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -82,9 +133,8 @@ class Trees:
             return torch.as_tensor(found, device=inputs.device)
         nodes = torch.arange(self.levels[1], device=inputs.device).expand(len(inputs), -1)
         for _ in self.levels[2:]:
-            nodes = self.left.take(nodes) + (
-                inputs.gather(1, self.feature.take(nodes)) > self.threshold.take(nodes)
-            )
+            goes_right = inputs.gather(1, self.feature.take(nodes)) > self.threshold.take(nodes)
+            nodes = self.left.take(nodes) + goes_right
         return nodes.T.int()
 
 
@@ -93,8 +143,7 @@ class Hierarchy:
 
     def __init__(self, trees: Trees) -> None:
         spans = [slice(*span) for span in pairwise(trees.levels)]
-        self.n_nodes = trees.levels[-1]
-        self.roots = spans[0]
+        self.n_nodes, self.roots = trees.levels[-1], spans[0]
         self.steps = [
             (above.start + trees.threshold[above].isfinite().nonzero().squeeze(1), below)
             for above, below in pairwise(spans)
@@ -129,9 +178,3 @@ class Hierarchy:
         is_shared = np.bitwise_count(sets) >= min(FEWEST_SUBJECTS, n_subjects // 2)
         is_shared[self.roots] = True
         return torch.as_tensor(is_shared, device="cpu")
-
-    def tree_of_node(self, device: torch.device) -> Tensor:
-        tree = torch.arange(self.n_nodes, device=device)
-        for parents, children in self.steps:
-            tree[children] = tree[parents].repeat_interleave(2)
-        return tree

@@ -14,7 +14,7 @@ from ._cell_noise import CellNoise, by_row
 from ._checks import require_counts
 from ._forest_term import BLOCKS, ForestTerm, TreeSettings, average, by_block
 from ._resampling import bootstrap_weights, device_generator, location_and_scale
-from ._trees import Trees, threshold_grids
+from ._trees import Trees, threshold_grids, with_scores
 from .base import Approximator, Design, Size
 
 _SETTLING_SWEEPS = 3
@@ -42,10 +42,11 @@ class RandomForest(Approximator):
     """Honest scikit-learn forests for g_s and each g_k, joined by backfitting.
 
     Each component has one forest for what all actions share and one for how they differ, and one for
-    the main effects of each action column, if there are several. Leaves shrink towards their ancestors, and
-    those towards zero. A draw is a Bayesian bootstrap of the rows over a subset of the trees, with its own
-    shrinkage from a posterior on held-out rows, and its own draw of the nodes' prior. Noise is pooled over
-    groups and actions. Beyond the data, the intervals stay as they are at the edge.
+    the main effects of each action column, if there are several. Trees split on the inputs and on scores:
+    sums of the lines, steps and products that a regression on all the rows selects. Leaves shrink towards
+    their ancestors, and those towards zero. A draw is a Bayesian bootstrap of the rows over a subset of the
+    trees, with its own shrinkage from a posterior on held-out rows, and its own draw of the nodes' prior.
+    Noise is pooled over groups and actions. Beyond the data, the intervals stay as they are at the edge.
 
     Args:
         trees_per_draw: Trees that one draw averages; each forest has four times as many.
@@ -62,6 +63,7 @@ class RandomForest(Approximator):
     """
 
     method = "Bayesian bootstrap over subsets of trees"
+    takes_more_inputs = True
     takes_float32 = True
     memory_settings = ("trees_per_draw",)
 
@@ -83,34 +85,28 @@ class RandomForest(Approximator):
         return 4 * size.rows * (5 * size.draws + 5 * BLOCKS * self.trees_per_draw)
 
     def prepare(self, design: Design, rng: np.random.Generator) -> None:
-        require_counts(
-            trees_per_draw=self.trees_per_draw,
-            min_samples_leaf=self.min_samples_leaf,
-            max_samples=self.max_samples,
-        )
+        sizes = {name: getattr(self, name) for name in ("trees_per_draw", "min_samples_leaf", "max_samples")}
+        require_counts(**sizes)
         if not isinstance(self.max_features, float) or not 0 < self.max_features <= 1:
             raise ValueError(f"max_features must be a float in (0, 1], not {self.max_features!r}.")
-        self._design, self._rng = design, rng
-        self._grids = threshold_grids(design.inputs.cpu().numpy(), design.subjects)
+        self._design, self._rng, self._n_draws = design, rng, design.n_draws
+        grids = threshold_grids(design.inputs.cpu().numpy(), design.subjects)
+        self._settings = TreeSettings(**sizes, max_features=self.max_features, grids=grids)
         by_cluster = to_blocks(bootstrap_weights(design.noise).float(), BLOCKS).mT.contiguous()
         clusters = torch.as_tensor(design.clusters, device=by_cluster.device)
         bootstrap = by_cluster.index_select(1, clusters).mul_(design.weights[:, None].float())
-        self._terms = {
-            f"{name}_{component}": ForestTerm(design, component, column, bootstrap, name == "state")
+        self._batches = [
+            {f"{name}_{k}": ForestTerm(design, k, column, bootstrap, name == "state") for k in batch}
             for name, column in _arms(design).items()
             for batch in _batches(design)
-            for component in batch
-        }
-        self._batches = [
-            [f"{name}_{k}" for k in batch] for name in _arms(design) for batch in _batches(design)
         ]
+        self._terms = {name: term for batch in self._batches for name, term in batch.items()}
         self._residuals = torch.empty_like(bootstrap)
         self._trees: dict[str, Trees] = {}
         self._state = {"draws": torch.tensor(design.n_draws, device=design.inputs.device)}
         self._state |= {f"{name}_arms": term.arm_of_action for name, term in self._terms.items()}
-        self._n_draws = design.n_draws
 
-    def _sweep(self, targets: Tensor, regrow: Callable[[list[str]], None] | None = None) -> Tensor:
+    def _sweep(self, targets: Tensor, regrow: Callable[[dict], None] | None = None) -> Tensor:
         """Refit each forest to what the others leave of the (..., row) targets. Gives the residuals."""
         residuals = self._residuals
         for span in spans(slice(0, residuals.shape[1]), self._n_draws, targets.device):
@@ -121,29 +117,25 @@ class RandomForest(Approximator):
             if term.fitted is not None:
                 residuals[:, term.rows].sub_(term.fitted)
         for batch in self._batches:
-            terms = [self._terms[name] for name in batch]
-            for term in terms:
+            for term in batch.values():
                 if term.fitted is not None and term is not first:
                     residuals[:, term.rows].add_(term.fitted)
             if regrow:
                 regrow(batch)
-            for name, term in zip(batch, terms, strict=True):
+            for name, term in batch.items():
                 residuals[:, term.rows].sub_(term.fill(residuals[:, term.rows]))
                 self._state[f"{name}_values"] = term.values
         return residuals
 
-    def _regrow(self, batch: list[str], unseen: Tensor, final: bool) -> None:
-        settings = TreeSettings(
-            self.trees_per_draw, self.min_samples_leaf, self.max_features, self.max_samples, self._grids
-        )
+    def _regrow(self, batch: dict[str, ForestTerm], unseen: Tensor, final: bool) -> None:
         evidence = []
-        for name in batch:
-            term = self._terms[name]
+        for name, term in batch.items():
             targets = self._residuals[:, term.rows].mean((0, 2))
-            evidence.append(term.grow(targets, unseen[term.rows], settings, final, self._rng))
+            evidence.append(term.grow(targets, unseen[term.rows], self._settings, final, self._rng))
             self._trees[name] = term.trees
-        for name in batch:
-            self._terms[name].shrink(np.sum(evidence, axis=0), final, self._rng)
+            self._state |= dict(zip((f"{name}_ramps", f"{name}_slopes"), term.scores, strict=True))
+        for term in batch.values():
+            term.shrink(np.sum(evidence, axis=0), final, self._rng)
 
     def _weigh_groups(self, noise: CellNoise) -> None:
         """Count a noisy group's rows less in g_s, or one wild reward there would move the background."""
@@ -196,7 +188,11 @@ class RandomForest(Approximator):
         names = [name for name in self._trees if name.endswith(f"_{component}")]
         if not names:  # A level without rows is a typical one.
             return lambda: inputs.new_zeros(self._n_draws, len(inputs), 1)
-        bags = [by_block(self._trees[name].leaves(inputs)) for name in names]
+        bags = []
+        for name in names:
+            scores = [self._state[key] for key in (f"{name}_ramps", f"{name}_slopes") if key in self._state]
+            columns = with_scores(inputs, *scores) if scores else inputs
+            bags.append(by_block(self._trees[name].leaves(columns)))
 
         def predict() -> Tensor:
             values = [self._state[f"{name}_values"] for name in names]
@@ -220,24 +216,12 @@ class RandomForest(Approximator):
     def get_state(self) -> dict[str, Tensor]:
         state = dict(self._state)
         for name, trees in self._trees.items():
-            state |= {
-                f"{name}_feature": trees.feature,
-                f"{name}_threshold": trees.threshold,
-                f"{name}_left": trees.left,
-                f"{name}_levels": trees.left.new_tensor(trees.levels),
-            }
+            state |= {f"{name}_{part}": getattr(trees, part) for part in ("feature", "threshold", "left")}
+            state[f"{name}_levels"] = trees.left.new_tensor(trees.levels)
         return state
 
     def set_state(self, state: dict[str, Tensor]) -> None:
-        self._state = dict(state)
-        self._n_draws = int(state["draws"])
-        names = [key.removesuffix("_levels") for key in state if key.endswith("_levels")]
-        self._trees = {
-            name: Trees(
-                state[f"{name}_feature"],
-                state[f"{name}_threshold"],
-                state[f"{name}_left"],
-                state[f"{name}_levels"].tolist(),
-            )
-            for name in names
-        }
+        self._state, self._n_draws, self._trees = dict(state), int(state["draws"]), {}
+        for name in (key.removesuffix("_levels") for key in state if key.endswith("_levels")):
+            feature, threshold, left = (state[f"{name}_{part}"] for part in ("feature", "threshold", "left"))
+            self._trees[name] = Trees(feature, threshold, left, state[f"{name}_levels"].tolist())

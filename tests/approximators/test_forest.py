@@ -12,7 +12,7 @@ import nested_q as nq
 from benchmarks.problems import RareEvent
 from nested_q.approximators import RandomForest
 from nested_q.approximators._cell_noise import CellNoise
-from nested_q.approximators._trees import Hierarchy, Trees
+from nested_q.approximators._trees import Hierarchy, Trees, find_scores, threshold_grids
 from nested_q.approximators.base import Factor
 
 
@@ -115,3 +115,33 @@ def test_a_cells_noise_is_its_own_where_it_has_many_rows_and_pooled_where_it_has
     borrowed = 3 * (20 / 21) ** 2
     assert_allclose(noise.pooled[:, 0], [4, 1, borrowed], rtol=0.05)
     assert_allclose(noise.unseen[:, 0], [0, 0, borrowed], atol=0.02, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [lambda x: x[:, 3] * x[:, 7], lambda x: np.sign(x[:, :5] - [-0.6, -0.3, 0, 0.3, 0.6]).sum(1) / 2],
+    ids=["a product", "five cut points"],
+)
+def test_the_policy_finds_an_effect_that_no_single_split_shows(effect):
+    groups, actions = cells([750], 2)
+    rng = np.random.default_rng(0)
+    x, states = rng.standard_normal((2, 1500, 20))
+    y = rng.normal(x[:, 10] + actions * effect(x))
+    model = regress(RandomForest(4), regression_design(x, actions, groups, 16), y, refits=3).snapshot()
+    treats = model.predict(torch.tensor(states), 0).mean(0).argmax(1).numpy()
+    assert effect(states) @ (2 * treats - 1) > 0.85 * abs(effect(states)).sum()
+
+
+@pytest.mark.parametrize(("n_subjects", "is_found"), [(4, False), (400, True)])
+def test_a_score_rests_on_at_least_five_subjects(n_subjects, is_found):
+    x, subjects = np.random.default_rng(0).standard_normal((400, 2)), np.arange(400) % n_subjects
+    _, slopes = find_scores(x, x.prod(1, keepdims=True), subjects, threshold_grids(x, subjects))
+    assert slopes.shape[1] == is_found
+
+
+def test_noise_that_a_subjects_rows_share_seldom_makes_a_score():
+    rng, subjects, found = np.random.default_rng(0), np.arange(60).repeat(10), []
+    for _ in range(100):
+        x, y = rng.standard_normal((60, 4))[subjects], rng.standard_normal((60, 1))[subjects]
+        found.append(find_scores(x, y, subjects, threshold_grids(x, subjects))[1].size > 0)
+    assert np.mean(found) < 3 * 0.03
