@@ -149,18 +149,22 @@ class Design:
         rows = np.concatenate(
             [start + rng.permutation(n)[:k] for start, n, k in zip(starts, counts, kept, strict=True)]
         )
+        return self.at(rows), torch.as_tensor(rows, device=self.inputs.device)
+
+    def at(self, rows: NDArray[np.int64]) -> Design:
+        """Some rows, which keep the order of their cells."""
         index = torch.as_tensor(rows, device=self.inputs.device)
-        smaller = replace(
+        cells = np.repeat(np.arange(self.counts.size), self.counts.ravel())[rows]
+        return replace(
             self,
             inputs=self.inputs[index],
             actions=self.actions[index],
-            counts=kept.reshape(self.counts.shape),
+            counts=np.bincount(cells, minlength=self.counts.size).reshape(self.counts.shape),
             weights=self.weights[index],
             clusters=self.clusters[rows],
             subjects=self.subjects[rows],
             precision=torch.float64,
         )
-        return smaller, index
 
 
 class Parameter(NamedTuple):
@@ -197,6 +201,12 @@ class Approximator(BaseEstimator, ABC):
     """Whether a large fit may set `Design.precision` to float32."""
     takes_factors: ClassVar[bool] = False
     """Whether it fits a design with several factors."""
+    takes_more_inputs: ClassVar[bool] = False
+    """Whether its settings leave the number of inputs open, so that a model of a step may add some."""
+    refits_exactly: ClassVar[bool] = False
+    """Whether one `refit` solves for its targets, so that a second changes nothing."""
+    draws_are_of_one_policy: ClassVar[bool] = False
+    """Whether the default backup takes the action with the best mean in every draw."""
     memory_settings: ClassVar[tuple[str, ...]] = ()
     """Those to lower if a fit is too large."""
 

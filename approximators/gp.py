@@ -64,8 +64,12 @@ class GaussianProcess(Approximator):
 
     method = "Gaussian process posterior"
     takes_float32 = True
-    takes_factors = True
+    takes_factors = refits_exactly = True
     memory_settings = ("inducing_points",)
+
+    @property
+    def takes_more_inputs(self) -> bool:  # type: ignore[override]
+        return self.kernel is None
 
     def __init__(
         self,

@@ -63,7 +63,7 @@ class HierarchicalLinear(Approximator):
     """
 
     method = "hierarchical linear posterior"
-    takes_factors = True
+    takes_factors = refits_exactly = True
 
     def __init__(
         self,
@@ -105,6 +105,10 @@ class HierarchicalLinear(Approximator):
     def takes_float32(self) -> bool:  # type: ignore[override]
         """A formula's thresholds and logarithms need the table's own values."""
         return not self._has_formula
+
+    @property
+    def takes_more_inputs(self) -> bool:  # type: ignore[override]
+        return self._takes_inputs
 
     @property
     def ignores_background(self) -> bool:

@@ -73,6 +73,10 @@ class BayesianNeural(Approximator):
     takes_float32 = True
     memory_settings = ("bodies", "hidden")
 
+    @property
+    def takes_more_inputs(self) -> bool:  # type: ignore[override]
+        return self.network is None
+
     def __init__(
         self,
         hidden: Sequence[int] = _HIDDEN,

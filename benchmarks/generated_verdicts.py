@@ -12,7 +12,6 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 import nested_q as nq
 from nested_q._studies.resumable import run
 from nested_q._utils.classes import approximator
-from nested_q.comparison._choice import obstacle_to_factoring
 from nested_q.envs import GeneratedProblem
 
 from .plain_aipw import plain_aipw
@@ -37,20 +36,18 @@ def _lines(method: str, table: pd.DataFrame, truth: pd.Series, scale: float) -> 
     return figures.assign(method=method, verdict=table["verdict"]).reset_index().to_dict("records")
 
 
-def _model(seed: int, data: nq.Transitions) -> nq.NFQI:
+def _model(seed: int) -> nq.NFQI:
     """The classes take turns. A number for the support keeps a fit from deferring, which is no test."""
     name = _CLASSES[seed % len(_CLASSES)]
     settings = {"support": 0.01, "draws": 16, "seed": seed, "device": "cpu"}
-    if name == "factored" and not obstacle_to_factoring(nq.NFQI(approximator("gp")), data):
-        return nq.NFQI(nq.FactoredModel(), **settings)
-    return nq.NFQI(approximator("linear" if name == "factored" else name), **settings)
+    return nq.NFQI(nq.FactoredModel() if name == "factored" else approximator(name), **settings)
 
 
 def trial(kind: str, seed: int) -> dict:
     warnings.simplefilter("ignore")
     problem = GeneratedProblem(seed)
     data, fixed = nq.Transitions.from_frame(log := problem.log(), **problem.roles), problem.fixed_policies
-    policy = list(fixed.values())[seed % len(fixed)] if kind == "fixed" else _model(seed, data)
+    policy = list(fixed.values())[seed % len(fixed)] if kind == "fixed" else _model(seed)
     start, result = time.process_time(), nq.ope.assess(data, policy, seed=seed)
     seconds, table = time.process_time() - start, result.verdict.set_index("group")
     options = {name: result.verdict.attrs[name] for name in ("gamma", "horizon")} | {"episodes": _EPISODES}

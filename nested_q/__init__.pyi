@@ -6,7 +6,7 @@ from . import paper as paper
 from . import plots as plots
 from ._analysis import Analysis as Analysis
 from ._analysis import analyze as analyze
-from ._factored.model import FactoredModel as FactoredModel
+from ._dynamics.factored import FactoredModel as FactoredModel
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .comparison._choice import Choice as Choice
@@ -24,6 +24,7 @@ from .errors import SupportWarning as SupportWarning
 from .explanation import Explanation as Explanation
 from .explanation import explain as explain
 from .model import NFQI as NFQI
+from .model import Stack as Stack
 from .model import load as load
 from .posterior import Posterior as Posterior
 from .transitions import Transitions as Transitions

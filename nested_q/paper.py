@@ -97,5 +97,5 @@ class _QuickPolicy:
 
     def predict(self, states: Array, group: Any) -> NDArray[Any]:
         groups = np.full(len(states), self._groups.index(group))
-        mean = self._mean(self._q.inputs(states, groups), groups).cpu().numpy()
+        mean = self._mean(states, groups)
         return self._actions[np.where(self._q.allowed(states, groups), mean, -np.inf).argmax(1)]

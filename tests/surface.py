@@ -50,11 +50,13 @@ def shows_flag(flag):
 
 
 def shows_member(kind, name):
-    """The API reference has every member with a docstring."""
+    """The API reference has every member with a docstring, unless it is told to leave them out."""
     if name == "__call__":
         return True
     if name == "__init__":
         return "Args:" in (kind.__doc__ or "") or f"{kind.__name__}(" in DOCS
+    if f"{kind.__name__}\n    options:\n      members: false" in DOCS:
+        return False
     member = getattr(kind, name, None)
     function = getattr(member, "fget", None) or getattr(member, "func", member)
     sources = "".join(inspect.getsource(base) for base in kind.__mro__ if is_ours(base))

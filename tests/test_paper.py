@@ -119,8 +119,8 @@ def test_reproduce_writes_every_figure_and_resumes(tmp_path):
 @pytest.mark.parametrize("scheme", ["two-stage", "pooled"])
 def test_the_quick_mean_is_the_networks_own_output(scheme, cartpole):
     q = fitted(nq.paper.network(scheme, max_iter=3).fit(cartpole)).q
-    quick = q.quick_mean()(q.inputs(cartpole.states, cartpole.groups), cartpole.groups)
-    assert_allclose(quick.cpu(), q(cartpole.states, cartpole.groups)[0].cpu(), atol=1e-5)
+    quick = q.quick_mean()(cartpole.states, cartpole.groups)
+    assert_allclose(quick, q(cartpole.states, cartpole.groups)[0].cpu(), atol=1e-5)
 
 
 def test_a_fit_that_starts_beyond_every_target_is_not_taken_as_converged():

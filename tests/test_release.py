@@ -12,7 +12,7 @@ from surface import arguments, commands, members
 from nested_q.cli import main
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("tests/fixtures/surface/*.json")}
-NEW_DEFAULTS = {"gamma", "--gamma", "rule_depth"}
+NEW_DEFAULTS, REPLACED = {"gamma", "--gamma", "rule_depth"}, {"nested_q.Choice.lead"}
 """CHANGELOG.md gives the upgrade step for each."""
 
 
@@ -49,7 +49,7 @@ def breaks(described, value, path):
     for name, member in described.get("members", {}).items():
         if hasattr(value, name) or (inspect.isclass(value) and name in members(value)):
             yield from breaks(member, getattr(value, name, None), f"{path}.{name}")
-        else:
+        elif f"{path}.{name}" not in REPLACED:
             yield f"{path}.{name} is gone"
 
 

@@ -42,12 +42,14 @@ class MarginalLikelihood:
         misfit = scales.noise**-2 @ self._squares - explained
         return -0.5 * misfit - factor.half_log_determinant() - scales.noise.log() @ self._sizes
 
-    def kurtosis(self, scales: Scales) -> float:
-        """Of the residuals about the posterior mean, for one sample of the scales."""
+    def residuals(self, scales: Scales) -> Tensor:
+        """About the posterior mean, for one sample of the scales."""
         factor, regression = self._factor(scales), self.regression
         _, mean = factor.backward(factor.forward(self._statistics))
-        fitted = regression.fitted(regression.unrotated(mean[0].movedim(-1, 1)))[0]
-        squares = regression.design.weights * (self._targets - fitted) ** 2 + 1e-30
+        return self._targets - regression.fitted(regression.unrotated(mean[0].movedim(-1, 1)))[0]
+
+    def kurtosis(self, scales: Scales) -> float:
+        squares = self.regression.design.weights * self.residuals(scales) ** 2 + 1e-30
         return (squares.square().mean() / squares.mean() ** 2).item()
 
     def around(self, scales: Scales) -> Conditionals:
@@ -89,11 +91,11 @@ class Conditionals:
     """
 
     def __init__(self, tiers: list[Blocks]) -> None:
-        self._tiers = tiers
+        self.tiers = tiers
 
     def _split(self, sets: Tensor) -> Iterator[tuple[Tensor, Blocks]]:
         """Each set's coefficients in each block, with the set's number."""
-        for scales, means, covariances in self._tiers:
+        for scales, means, covariances in self.tiers:
             numbers = sets.flatten()[scales.cpu()]
             for number in numbers[0].unique().tolist():
                 if number >= 0:

@@ -86,6 +86,11 @@ class Regression:
         self.terms = terms or StateTerms()
         self._components = [np.flatnonzero(own)[1:].tolist() for own in design.membership]
         width = Shape.of(design).affordable_width(n_rows, n_features, effort)
+        if is_sorted:
+            varies = np.logical_or(self.terms.by_group, self.terms.by_action)[
+                self.terms.of_features(n_features)
+            ]
+            width = min(width, 1 + int(np.flatnonzero(varies)[-1]))
         self.layout = Layout(design, self.terms, n_features, width)
         if width < n_features and not is_sorted:
             _, components = torch.linalg.eigh(self._covariance(self.grams.sum((0, 1))))

@@ -13,8 +13,9 @@ import joblib
 from .._utils import tasks
 from .._utils.seeds import drawn
 from ..approximators._checks import check_level
+from ..comparison import Comparison
+from ..comparison._choice import stacked
 from ..comparison._rules import different_rules
-from ..errors import DataError
 from ..model._checkpoint import Checkpoint
 from ..model._estimator import as_rule
 from ..ope import Policy
@@ -28,8 +29,10 @@ from ._findings import Findings
 from ._result import Analysis
 
 
-def _whole(candidates: Candidates, crossfit: CrossFit, data: Transitions, level: float) -> tuple[Any, ...]:
-    choice = candidates.choose(data, crossfit.seed)
+def _whole(
+    candidates: Candidates, found: Comparison | str, crossfit: CrossFit, data: Transitions, level: float
+) -> tuple[Any, ...]:
+    choice = stacked(candidates.models, data, found, progress=False)
     try:
         groups: Any = different_rules(choice.model, data, level=level)
     except ValueError as error:
@@ -38,18 +41,14 @@ def _whole(candidates: Candidates, crossfit: CrossFit, data: Transitions, level:
     return choice, rule, groups, [crossfit.shown(one) for one in (choice.model, rule)]
 
 
-def _fold(candidates: Candidates, crossfit: CrossFit, number: int) -> tuple[Any, ...]:
-    model = candidates.choose(train := crossfit.training_part(number), crossfit.seed).model
+def _fold(
+    candidates: Candidates, found: Comparison | str, crossfit: CrossFit, number: int
+) -> tuple[Any, ...]:
+    train = crossfit.training_part(number)
+    model = stacked(candidates.models, train, found, crossfit.held_out_subjects(number), progress=False).model
     return model, [
         crossfit.terms(number, one) for one in (model, as_rule(model, train, candidates.rule_depth))
     ]
-
-
-def _comparison(candidates: Candidates, data: Transitions, crossfit: CrossFit, level: float) -> Any:
-    try:
-        return candidates.compare(data, crossfit, level)
-    except DataError as error:
-        return str(error)
 
 
 def analyze(
@@ -72,14 +71,13 @@ def analyze(
 ) -> Analysis:
     """Choose and fit a model, put its policy in words, and say whether each is better than usual care.
 
-    The choice, the fit and the rule are all repeated without each fold, and valued on that fold.
+    The weights, the fit and the rule are all found again without each fold, and valued on that fold.
 
     Args:
         gamma, horizon, rule_depth: As for `NFQI`. None takes the candidates' own; if they have none, the
             default discount, no stages, and a depth of 3.
-        candidates: Function classes or estimators by name, of which the one with the lowest held-out error
-            is chosen. None follows `choose_model`; where a factored model does not suit, it takes the
-            Gaussian process or the linear class. An estimator keeps its own settings, and a clash is refused.
+        candidates: Function classes or estimators by name, which are weighed and stacked as `choose_model`
+            does with its own, the default. An estimator keeps its own settings, and a clash is refused.
         behavior, learners, folds, repeats, level: As for `ope.assess`.
         seed: Of the folds, and of each candidate that has none of its own. None draws one.
         n_jobs, progress: As for `compare`.
@@ -102,17 +100,16 @@ def analyze(
         "level": level,
         "learners": learners,
     }
-    described = (
-        asked | pool.settings | {"device": first.device, "models": pool.models, "eligible": pool.eligible}
-    )
+    described = asked | pool.settings | {"device": first.device, "models": pool.models}
     described["behavior"] = joblib.hash(crossfit.behavior.propensities if crossfit.behavior else behavior)
     saved = None if checkpoint is None else Checkpoint(checkpoint, described, data)
+    comparing = {"comparison": partial(pool.compare, data, crossfit, level, n_jobs)}
+    comparison = tasks.run(comparing, None, progress, saved)["comparison"].result
     work: dict[Any, Callable[[], Any]] = {
-        "comparison": partial(_comparison, pool, data, crossfit, level),  # The longest comes first.
-        "whole": partial(_whole, pool, crossfit, data, level),
-        **{number: partial(_fold, pool, crossfit, number) for number in crossfit.numbers},
+        "whole": partial(_whole, pool, comparison, crossfit, data, level),
+        **{number: partial(_fold, pool, comparison, crossfit, number) for number in crossfit.numbers},
     }
-    comparison, whole, *by_fold = map(tasks.run(work, n_jobs, progress, saved).__getitem__, work)
+    whole, *by_fold = map(tasks.run(work, n_jobs, progress, saved).__getitem__, work)
 
     choice, rule, groups, shown = whole.result
     models = [choice.model, *(one.result[0] for one in by_fold)]
@@ -131,7 +128,7 @@ def analyze(
         "behavior": "given" if crossfit.behavior else "estimated",
         "candidates": candidates,
     } | pool.settings
-    findings = Findings(data, choice, policy, comparison.result, groups, asked)
+    findings = Findings(data, choice, policy, comparison, groups, asked)
     return Analysis(
         choice.model, policy.verdict, rule, of_rule.verdict, [text for _, text in notes], findings
     )

@@ -1,1 +1,1 @@
-"""Model-based fitting: a learned model of the transitions, and the synthetic rows that it adds."""
+"""One model of a step, made of parts, and the sources of rows that feed the loop."""

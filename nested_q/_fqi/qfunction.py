@@ -95,8 +95,9 @@ class QFunction:
                         q[:, rows] += term.to(dtype)
         return q
 
-    def quick_mean(self) -> Callable[[Tensor, Codes], Tensor]:
-        """From inputs and groups to the (state, action) mean over draws, for many calls with few states."""
+    def quick_mean(self) -> Callable[[Array, Codes], Array]:
+        """From states and groups to the (state, action) mean over draws, for many calls."""
+        of_stages = {id(stage): stage.quick_mean() for stage in self.stages}
         parts = [
             (
                 approximator.quick_mean(component),
@@ -108,12 +109,14 @@ class QFunction:
             for component in sorted(set().union(*phase.components_of.values()))
         ]
 
-        def mean(inputs: Tensor, groups: Codes) -> Tensor:
-            total = inputs.new_zeros(len(inputs), self.supported.shape[1])
+        def mean(states: Array, groups: Codes) -> Array:
+            total, inputs = np.zeros((len(states), self.supported.shape[1])), self.inputs(states, groups)
+            for stage, own in self._by_stage(states):
+                total[own] = of_stages[id(stage)](states[own], groups[own])
             for part, served in parts:
-                if len(members := np.flatnonzero(served[groups])):
-                    rows = slice(None) if len(members) == len(groups) else self.tensor(members)
-                    total[rows] += part(inputs[rows])
+                members = np.flatnonzero(served[groups])
+                for rows in (members[chunk] for chunk in chunks(len(members))):
+                    total[rows] += part(inputs[self.tensor(rows)]).cpu().numpy()
             return total
 
         return mean

@@ -1,8 +1,9 @@
-"""Rows with a Bellman target, logged or synthetic, and their layout for an approximator."""
+"""Rows with a Bellman target, logged or made by a model, and their layout for an approximator."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,18 +52,18 @@ class Rows:
     action_columns: tuple[ActionColumn, ...] = ()
     weights: Array | None = None
     elapsed: Array | None = None
-    """Both as `Transitions` has them. Only logged rows have any."""
+    """Both as `Transitions` has them. A simulated row counts once, and takes one unit of time."""
     subjects: Codes | None = None
     """Whose each row is. Rows without any may repeat logged states, so together they count as one."""
 
     @classmethod
-    def logged(cls, data: Transitions, perturbation: Perturbation, rewards: Array | None = None) -> Rows:
+    def logged(cls, data: Transitions, perturbation: Perturbation) -> Rows:
         return cls(
             states=data.states,
             actions=data.actions,
             groups=data.groups,
             next_states=filled_next_states(data),
-            rewards=data.rewards[:, None] if rewards is None else rewards,
+            rewards=data.rewards[:, None],
             continues=np.where(data.terminals[:, None], 0.0, 1.0),
             clusters=perturbation.clusters,
             noise=perturbation.noise,
@@ -96,6 +97,8 @@ class Rows:
     def __add__(self, other: Rows) -> Rows:
         """The rows of both, which share no cluster."""
         other = replace(other, clusters=other.clusters + self.noise.shape[1], subjects=other.owners)
+        lacking: Any = dict.fromkeys({*self._by_row} - {*other._by_row}, np.ones(len(other)))
+        other = replace(other, **lacking)
 
         def stacked(name: str) -> NDArray[np.generic]:
             parts = [getattr(rows, name) for rows in (self, other)]

@@ -10,7 +10,7 @@ import torch
 
 from .._tables.schema import Scaler
 from .._tables.units import Units
-from .._utils.arrays import Array, Flags
+from .._utils.arrays import Flags
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 from . import resources
@@ -33,12 +33,12 @@ class Setup:
     """How many steps a change takes to fade: 1 / (1 − γ), or an episode's length for γ = 1."""
     q_range: tuple[float, float] | None
     precision: torch.dtype
-    rewards: Array | None = None
-    """(row, draw), in place of the data's."""
+    rows: Rows | None = None
+    """In place of the data's."""
 
     def logged_rows(self) -> Rows:
         """A copy, which is not kept: at a million rows it is a gigabyte."""
-        return Rows.logged(self.data, self.perturbation, self.rewards)
+        return Rows.logged(self.data, self.perturbation) if self.rows is None else self.rows
 
 
 def effective_horizon(data: Transitions, gamma: float) -> float:

@@ -19,10 +19,10 @@ from .._utils.arrays import Codes
 from ..approximators._blocks import taken
 from ..errors import DataError
 from ..transitions import Transitions
-from ..transitions._episodes import discounts_of
 from ..transitions._stages import constants_by_stage
 from ..transitions._transitions import take
 from .qfunction import QFunction, chunks
+from .rows import Rows
 from .setup import Setup, supported_actions
 
 
@@ -42,31 +42,36 @@ def with_empty_stages(setup: Setup) -> Setup:
     return replace(setup, zero=replace(zero, stages=stages, constants=constants_by_stage(data)))
 
 
-def stage_setup(setup: Setup, q: QFunction, stage: int, backup: Callable[[Tensor, Codes], Tensor]) -> Setup:
-    """For what this stage adds to `q`, which has the later stages and whatever all stages share.
+def of_stage(setup: Setup, stage: int) -> Setup:
+    """With that stage's rows alone."""
+    rows = rows_of(setup.data, stage)
+    perturbation = replace(setup.perturbation, clusters=setup.perturbation.clusters[rows])
+    return replace(setup, data=take(setup.data, rows), perturbation=perturbation)
+
+
+def as_decisions(
+    setup: Setup, rows: Rows, q: QFunction, stage: int, backup: Callable[[Tensor, Codes], Tensor]
+) -> Setup:
+    """For what a stage's rows add to `q`, which has the later stages and whatever all stages share.
 
     Args:
-        backup: From draws of Q at the next states of some of the data's rows, to (draw, row) values.
+        backup: From draws of Q at the next states of the rows at some positions, to (draw, row) values.
     """
-    rows = rows_of(setup.data, stage)
-    data = take(setup.data, rows)
-    targets, discounts = np.tile(data.rewards[:, None], q.n_draws), discounts_of(data, setup.gamma)
-    going_on = np.flatnonzero(~data.terminals)
+    targets, discounts = rows.rewards + np.zeros(q.n_draws), rows.discounts(setup.gamma)
+    going_on = np.flatnonzero(rows.continues[:, 0])
     for own in (going_on[chunk] for chunk in chunks(len(going_on))):
-        draws = q(data.next_states[own], data.groups[own])
-        values = backup(draws.clamp_(*setup.q_range) if setup.q_range else draws, rows[own])
-        targets[own] += discounts[own, None] * values.T.cpu().numpy()
+        draws = q(rows.next_states[own], rows.groups[own])
+        values = backup(draws.clamp_(*setup.q_range) if setup.q_range else draws, own)
+        targets[own] += discounts[own] * values.T.cpu().numpy()
     if setup.q_range:
         targets = targets.clip(*setup.q_range)
-    for part in chunks(len(data)) if q.phases else ():
-        shared = taken(q(data.states[part], data.groups[part]), q.tensor(data.actions[part]))
+    for part in chunks(len(rows)) if q.phases else ():
+        shared = taken(q(rows.states[part], rows.groups[part]), q.tensor(rows.actions[part]))
         targets[part] -= shared.T.cpu().numpy()
     return replace(
         setup,
-        data=replace(data, terminals=np.ones(len(data), bool)),
-        perturbation=replace(setup.perturbation, clusters=setup.perturbation.clusters[rows]),
         zero=q.stages[stage - 1],
         horizon=1.0,
         q_range=None if q.phases else setup.q_range,
-        rewards=targets,
+        rows=replace(rows, rewards=targets, continues=0 * rows.continues, next_states=rows.states),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 from scipy.sparse.csgraph import connected_components
+from sklearn.cluster import KMeans
 from sklearn.metrics import euclidean_distances
 
 from ..approximators._sharing import means
@@ -27,17 +28,13 @@ def nearest(points: Array, centres: Array) -> Codes:
     return np.concatenate([(span @ axes - half_norms).argmax(1) for span in spans])
 
 
-def _refined(points: Array, centres: Array, steps: int) -> Array:
-    """By Lloyd's algorithm. A centre that loses its points is dropped."""
-    for _ in range(steps):
-        centres = means(points, nearest(points, centres))
-    return centres
-
-
 def k_means(points: Array, most: int, rng: np.random.Generator) -> Array:
-    """Roughly. scikit-learn's own spends most of its time on the start, and warns of repeated points."""
-    points = _sampled(points, rng)[: 30 * most]
-    return _refined(points, points[:most], 4)
+    """Roughly, from a sample."""
+    distinct, counts = np.unique(_sampled(points, rng)[: 30 * most], axis=0, return_counts=True)
+    if len(distinct) <= most:
+        return distinct
+    fit = KMeans(most, init="random", n_init=1, max_iter=4, random_state=rng.integers(2**31))
+    return fit.fit(distinct, sample_weight=counts).cluster_centers_
 
 
 def _farthest_first(points: Array, most: int) -> Array:
@@ -53,7 +50,9 @@ def _farthest_first(points: Array, most: int) -> Array:
 def clusters(points: Array, rng: np.random.Generator) -> Array:
     """Centres, as many as there are clusters: a cell joins a larger one that is hardly apart from it."""
     points = _sampled(points, rng)
-    centres = _refined(points, _farthest_first(points, min(MOST_CLUSTERS, len(points) // 3 + 1)), 1)
+    centres = means(
+        points, nearest(points, _farthest_first(points, min(MOST_CLUSTERS, len(points) // 3 + 1)))
+    )
     _, cells, sizes = np.unique(nearest(points, centres), return_inverse=True, return_counts=True)
     centres, ranks = means(points, cells), sizes.argsort(kind="stable").argsort()
     within = ((points - centres[cells]) ** 2).sum() / max(1, len(points) - len(centres))
@@ -61,4 +60,6 @@ def clusters(points: Array, rng: np.random.Generator) -> Array:
     apart = euclidean_distances(centres, squared=True) / (within or 1.0) - 1 / sizes - 1 / sizes[:, None]
     apart[ranks <= ranks[:, None]] = np.inf
     joins = (apart == apart.min(1, keepdims=True)) & (apart < _SAME_CLUSTER)
-    return _refined(points, means(points, connected_components(joins, directed=False)[1][cells]), 1)
+    return means(
+        points, nearest(points, means(points, connected_components(joins, directed=False)[1][cells]))
+    )

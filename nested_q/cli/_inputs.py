@@ -13,7 +13,7 @@ import click
 import pandas as pd
 import torch
 
-from .._factored.model import FactoredModel
+from .._dynamics.factored import FactoredModel
 from .._tables.columns import as_list, listed, pick, pick_each, plain
 from .._tables.labels import are_combinations, as_text, find
 from .._tables.reading import Format, read_table

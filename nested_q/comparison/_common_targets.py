@@ -29,10 +29,13 @@ def _mixture(candidates: Array, targets: Array) -> Array:
     return weights / weights.sum()
 
 
-def common_targets(rewards: Array, discounts: Array, q: Array, next_q: Array, next_allowed: Flags) -> Array:
+def common_targets(
+    rewards: Array, discounts: Array, q: Array, next_q: Array, next_allowed: Flags
+) -> tuple[Array, Array]:
     """Targets from fitted Q-iteration over "a constant plus a mixture of the models", on held-out rows.
 
-    A poor model gets little or no weight, so adding one barely moves the others' scores.
+    With the mixture's weights. A poor model gets little or no weight, so adding one barely moves
+    the others' scores.
 
     Args:
         q, next_q: Held-out predictions, shaped (model, row) and (model, row, action).
@@ -50,7 +53,7 @@ def common_targets(rewards: Array, discounts: Array, q: Array, next_q: Array, ne
         weights += step / 2  # Undamped, the iteration can cycle.
         if np.abs(step).max() < 1e-6:
             break
-    return targets_of(weights)
+    return targets_of(weights), weights
 
 
 def at_own_level(residuals: Array, own: Array, discounts: Array, folds: Codes) -> Array:

@@ -40,6 +40,7 @@ from ._held_out import Outcome, Valuation, fit_and_predict
 from ._policy_value import ByFQE, ByRatios, lines_by_fqe, lines_by_ratios
 from ._scores import Fold, score
 from ._sections import failures, first_notes, score_sections, value_sections
+from ._weights import Evidence
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +59,12 @@ class Comparison:
     """Every failure and warning, by model and fold."""
     folds: int
     level: float
+    evidence: Evidence
+
+    @property
+    def weights(self) -> pd.Series:
+        """Each model's part in the stack that best predicts the actions' effects, in all groups together."""
+        return self.table.groupby("model", sort=False)["weight"].first().sort_values(ascending=False)
 
     @property
     def best(self) -> dict[Any, str]:
@@ -159,12 +166,12 @@ def on_folds(
     finished = {name: own for name, own in outcomes.items() if not any(o.failure for o in own)}
     if not finished:
         reasons = notes[notes["kind"] == "failure"].drop_duplicates("model")
-        raise ValueError(
+        raise DataError(
             "Every model failed. " + " ".join(f"{n.model}: {n.message}" for n in reasons.itertuples())
         )
 
     failed = [name for name in models if name not in finished]
-    tables, agreements, calibrations = zip(
+    tables, agreements, calibrations, by_rows = zip(
         *(score(finished, parts, group, gamma, level) for group in scored), strict=True
     )
 
@@ -172,6 +179,8 @@ def on_folds(
         return stacked(frames, [data.group_labels[group] for group in scored], ["group", "model"])
 
     table = by_group([lines.reindex([*lines.index, *failed]) for lines in tables]).reset_index()
+    evidence = Evidence.joined(list(by_rows))
+    table.insert(2, "weight", evidence.weights().reindex(table["model"], fill_value=0.0).array)
     values = _values(finished, data, scored if steps else [], valuations, gamma, level).assign(horizon=steps)
     if steps is not None:
         table.insert(
@@ -179,7 +188,9 @@ def on_folds(
         )
         table.attrs = values.attrs = estimand("each model's policy", gamma, steps)
         values.attrs["method"] = "FQE" if by_fqe else "double reinforcement learning"
-    result = Comparison(table, by_group(agreements), by_group(calibrations), values, notes, folds, level)
+    result = Comparison(
+        table, by_group(agreements), by_group(calibrations), values, notes, folds, level, evidence
+    )
     for failure in failures(result):
         warnings.warn(failure, FitWarning, stacklevel=3)
     for note in first_notes(result).itertuples():

@@ -33,6 +33,8 @@ class Predictions:
 
     q: Array
     """The posterior mean at the logged action."""
+    contrast: Array
+    """That, less the mean under usual care."""
     residual: Array
     """Of the model's own Bellman equation, averaged over its draws."""
     next_q: Array
@@ -88,9 +90,11 @@ def _predict(model: NFQI, train: Transitions, test: Transitions, level: float) -
         taken, (lower, upper) = (np.arange(len(part)), part.actions), q.interval(level)
         following = fitted(model).posterior(filled_next_states(part), part.groups, part.index)
         recommended = codes(pd.Series(q.recommend()), model.actions_).astype(np.int64)
+        usual = fitted(model).q.usual_care(part.states, part.groups).propensities
         parts.append(
             (
                 q.mean[taken],
+                q.mean[taken] - (q.mean * usual).sum(1),
                 residuals.mean(0),
                 following.mean,
                 following.allowed,

@@ -15,6 +15,7 @@ from ..transitions import Transitions
 from ..transitions._episodes import discounts_of, weights_of
 from ._common_targets import at_own_level, common_targets
 from ._held_out import Outcome, Predictions
+from ._weights import Evidence
 
 Fold = tuple[Transitions, Transitions]
 
@@ -25,6 +26,7 @@ class Scores(NamedTuple):
     table: pd.DataFrame
     agreement: pd.DataFrame
     calibration: pd.DataFrame
+    evidence: Evidence
 
 
 def standard_error(values: Array, subjects: Codes) -> Array:
@@ -58,7 +60,9 @@ def score(
     held = Predictions(*(predicted(field.name) for field in fields(Predictions)))
     discounts = np.concatenate([discounts_of(test, gamma) * ~test.terminals for _, test in folds])[own]
     weights = np.concatenate([weights_of(test) for _, test in folds])[own]
-    targets = common_targets(logged("rewards"), discounts, held.q, held.next_q, held.next_allowed.max(0))
+    targets, mixture = common_targets(
+        logged("rewards"), discounts, held.q, held.next_q, held.next_allowed.max(0)
+    )
     fold = np.repeat(np.arange(len(folds)), [len(test) for _, test in folds])[own]
     errors = at_own_level(targets - held.q, held.residual, discounts, fold) ** 2 * weights / weights.mean()
     excess = errors - errors[errors.mean(1).argmin()]
@@ -66,6 +70,7 @@ def score(
     commonest = [
         np.full(len(test), train.action_counts().to_numpy()[group].argmax()) for train, test in folds
     ]
+    surprises = targets - mixture @ (held.q - held.contrast)
     names = pd.Index(list(outcomes), name="model", tupleize_cols=False)
     columns = {
         "error": errors.mean(1),
@@ -83,4 +88,12 @@ def score(
         pd.DataFrame(columns, names).sort_values("error", kind="stable"),
         pd.DataFrame(agreement, names, names.rename(None)),
         pd.DataFrame({nominal: _coverage(held.rank, nominal) for nominal in _NOMINAL}, names),
+        Evidence(
+            list(names),
+            held.contrast,
+            surprises - surprises.mean(),
+            weights,
+            logged("subjects"),
+            logged("visits"),
+        ),
     )

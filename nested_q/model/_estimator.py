@@ -33,11 +33,11 @@ from ..transitions._fingerprints import fingerprints
 from . import _storage
 from ._checkpoint import Checkpoint
 from ._coefficients import coefficient_table
+from ._courses import begin
 from ._diagnostics import diagnose
 from ._distillation import distilled
 from ._fitted import Fitted
-from ._fitting import Fitting, HistoryRecord, set_up
-from ._induction import Induction
+from ._fitting import HistoryRecord
 from ._prior import describe, draw_prior
 from ._settings import as_fitted, check_settings, with_discount
 
@@ -58,9 +58,9 @@ class NFQI(BaseEstimator):
     """Nested fitted Q-iteration: Q = g_s + 1[z = k]·g_k, with a Bellman recursion for every draw.
 
     Args:
-        approximator: The function class, a `FactoredModel`, or any scikit-learn regressor, which is then
-            nested by backfitting: far slower, with bootstrap draws, and not to be saved. It is cloned, never
-            changed.
+        approximator: The function class, a `FactoredModel`, a `Stack`, or any scikit-learn regressor, which
+            is then nested by backfitting: far slower, with bootstrap draws, and not to be saved. It is
+            cloned, never changed.
         gamma: The discount, from 0 to 1; 1 needs episodes that end. None takes 1 where the study has an end
             (stages, a planned last visit, or an outcome that comes last), and otherwise 0.9.
         horizon: The number of stages, each of which gets a Q of its own, by backward induction. A row's stage
@@ -81,7 +81,7 @@ class NFQI(BaseEstimator):
         support: True keeps the recommendation and the backup to actions that the log supports in that state
             and group: those that usual care takes there with probability 0.01, or another that is given
             here, and in at least five similar rows. Where there is none, it defers to usual care's likeliest.
-            With True, a `FactoredModel` that finds no clear gain recommends no change from usual care.
+            With True, a fit that finds no clear gain recommends no change from usual care.
             None warns of recommendations that lack support, and False does not.
         rule_depth: Make the policy a tree of at most this depth for each group and stage, the one that loses
             the least of the fitted Q. Printing the model then gives it in words, and `leaves` as a table.
@@ -170,25 +170,20 @@ class NFQI(BaseEstimator):
         saved = None if checkpoint is None else Checkpoint(checkpoint, settings, data)
         with fitting_context():
             # Encode the data, once for all phases.
-            begin = Induction if settings["horizon"] else Fitting
-            fitting = (saved and saved.read()) or begin(settings, *set_up(data, clock, settings))
-            trained_on = fingerprints(data.states, data)
-            so_far = Fitted(
-                settings,
-                data.schema,
-                fitting.q,
-                pd.DataFrame(),
-                fitting.dynamics_error,
-                trained_on,
-                clock=clock,
-            )
+            fitting = (saved and saved.read()) or begin(settings, data, clock)
+            trained_on, no_history = fingerprints(data.states, data), pd.DataFrame()
+
+            def so_far() -> Fitted:
+                error = fitting.dynamics_error
+                return Fitted(settings, data.schema, fitting.q, no_history, error, trained_on, clock=clock)
+
             # Build each phase's problem, and iterate on it.
             with self._reporter(so_far, callbacks, progress, len(fitting.history)) as report:
                 while not fitting.is_done:
                     fitting.advance(report, one_step=bool(callbacks))
                     if saved:
                         saved.write_if_due(fitting)
-            fit = replace(so_far, history=pd.DataFrame(fitting.history))
+            fit = replace(so_far(), history=pd.DataFrame(fitting.history))
             self._fit = distilled(fit, data, settings["rule_depth"]) if settings["rule_depth"] else fit
         if saved:
             saved.remove()
@@ -231,11 +226,10 @@ class NFQI(BaseEstimator):
 
     @contextmanager
     def _reporter(
-        self, so_far: Fitted, callbacks: Sequence[Callback], progress: bool | None, done: int
+        self, so_far: Callable[[], Fitted], callbacks: Sequence[Callback], progress: bool | None, done: int
     ) -> Iterator[Callable[[HistoryRecord], bool]]:
         """Tells the progress bar and the callbacks of an iteration, and says whether one asks to stop."""
         model = copy(self)
-        model._fit = so_far
 
         def report(record: HistoryRecord) -> bool:
             # The bar redraws by the clock, and would never show a brief phase.
@@ -243,6 +237,7 @@ class NFQI(BaseEstimator):
             bar.set_postfix(error=f"{record['error']:.2g}", tol=self.tol, refresh=False)
             bar.update()
             step = {field.name: record[field.name] for field in fields(Step)}
+            model._fit = so_far()
             told = Progress(**step, phase=record["phase"], model=model)
             answers = [callback(told) for callback in callbacks]
             return any(answers)

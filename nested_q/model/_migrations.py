@@ -100,14 +100,15 @@ def _in_place_of_rows(rows: Array, description: np.ndarray | None, linear: Any) 
     from ..approximators._formula import FormulaColumns
     from ..approximators._linear_parameters import Description
 
-    coding = cast("Description", from_tensor(torch.as_tensor(description), Description)).coding
+    coding = cast("Description", from_tensor(torch.as_tensor(description, device="cpu"), Description)).coding
     learned = FormulaColumns(linear.formula, coding.columns, coding.decode(rows)).learned
-    return {"formula": as_tensor(learned, torch.device("cpu")).numpy()}
+    return {"formula": as_tensor(learned, torch.device("cpu")).cpu().numpy()}
 
 
 def _from_2(manifest: Manifest, arrays: Arrays) -> None:
     if "support/centres" in arrays:
         arrays["support/cells"] = arrays.pop("support/centres")
+        arrays["support/common"] = np.array(1.0)
         # Its habit was the trees alone.
         logit = {name: np.zeros(0) for name in ("column", "cut", "slope", "shift", "gain", "terms", "slopes")}
         arrays |= {f"support/{name}": part for name, part in (logit | {"exponents": np.eye(2)[0]}).items()}

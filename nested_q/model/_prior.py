@@ -15,7 +15,7 @@ from sklearn.base import clone
 from .._fqi.loop import fitting_context
 from .._fqi.qfunction import QFunction
 from .._fqi.setup import Setup
-from .._fqi.stages import stage_setup
+from .._fqi.stages import as_decisions, of_stage
 from ..approximators._backfitting import as_approximator
 from ..transitions import Transitions
 from ..transitions._clock import Clock
@@ -67,7 +67,8 @@ def draw_prior(data: Transitions, clock: Clock | None, settings: dict[str, Any])
     setup, rngs = set_up(data, clock, settings | {"dynamics": None})
     q = setup.zero if setup.zero.stages else _prior(setup, rngs, settings)
     for stage in range(len(q.stages), 0, -1):
-        own = stage_setup(setup, q, stage, lambda draws, _: draws.mean((0, 2)).expand(len(draws), -1))
+        own = of_stage(setup, stage)
+        own = as_decisions(own, own.logged_rows(), q, stage, lambda q, _: q.mean((0, 2)).expand(len(q), -1))
         q.stages[stage - 1] = _prior(own, rngs, settings)
     return Fitted(
         settings, data.schema, q, pd.DataFrame(), None, fingerprints(data.states, data), clock=clock

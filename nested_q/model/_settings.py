@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._factored.model import FactoredModel
+from .._dynamics.factored import FactoredModel
 from .._fqi.backups import MAXIMA, Maximum
 from .._fqi.schemes import BORROWING, SCHEMES
 from .._fqi.stages import rows_of
@@ -26,16 +26,10 @@ from ._terms import require_varying_terms
 
 def maximum(settings: Mapping[str, Any]) -> Maximum:
     """A model's draws come from one coherent posterior, in which choosing by their mean brings no bias."""
-    is_of_policy = isinstance(settings["approximator"], FactoredModel) and settings["backup"] == "debiased"
+    is_of_policy = (
+        as_approximator(settings["approximator"]).draws_are_of_one_policy and settings["backup"] == "debiased"
+    )
     return Maximum("recommended" if is_of_policy else settings["backup"], float(settings["pessimism"]))
-
-
-def _require_regression(settings: Mapping[str, Any], what: str) -> None:
-    if isinstance(settings["approximator"], FactoredModel) or settings["dynamics"] is not None:
-        raise ValueError(
-            f"A model of the transitions, as in FactoredModel or dynamics=, cannot take {what}. Use one of "
-            "the four function classes on its own."
-        )
 
 
 def with_discount(settings: Mapping[str, Any], data: Transitions) -> dict[str, Any]:
@@ -58,9 +52,6 @@ def as_fitted(data: Transitions, settings: Mapping[str, Any]) -> tuple[Transitio
 def checked_data(data: Transitions, settings: Mapping[str, Any]) -> Transitions:
     require_transitions(data)
     horizon, each_group = settings["horizon"], settings["scheme"] not in BORROWING
-    for name, values in (("survey or censoring weights", data.weights), ("time_unit", data.elapsed)):
-        if values is not None:
-            _require_regression(settings, name)
     check_stages(data, horizon)
     data = staged(data, horizon)
     check_data(data, 0 if horizon else settings["gamma"], each_group)
@@ -81,12 +72,11 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     if settings["dynamics"] is not None:
         as_approximator(settings["dynamics"], "dynamics")
     if isinstance(settings["approximator"], FactoredModel):
-        require_choice("With FactoredModel, scheme", settings["scheme"], FactoredModel.SCHEMES)
+        as_approximator(settings["approximator"].regression_class)
         if settings["dynamics"] is not None:
             raise ValueError("FactoredModel learns the dynamics itself. Use dynamics=None.")
     if settings["horizon"] is not None:
         require_counts(horizon=settings["horizon"])
-        _require_regression(settings, "horizon")
     if not isinstance(settings["share_stages"], bool | np.bool_):
         raise ValueError(f"share_stages must be True or False, not {settings['share_stages']!r}.")
     if settings["share_stages"] and settings["horizon"] is None:

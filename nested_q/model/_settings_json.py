@@ -13,11 +13,12 @@ from sklearn import compose, kernel_approximation, pipeline, preprocessing
 from sklearn.base import BaseEstimator, clone
 
 from .. import approximators
-from .._factored.model import FactoredModel
+from .._dynamics.factored import FactoredModel
 from .._utils.classes import APPROXIMATORS
 from ..approximators._given_network import without_redrawn_values
 from ..approximators._paper_network import PaperNetwork
 from ..errors import ModelFileError
+from ._stack import Stack
 
 _BASES = (
     compose.ColumnTransformer,
@@ -174,7 +175,7 @@ def _refuse_cache(settings: dict[str, Any]) -> None:
 
 
 def _find_class(name: str, classes: Sequence[type]) -> type:
-    for known in (*classes, *_BASES, PaperNetwork, FactoredModel):
+    for known in (*classes, *_BASES, PaperNetwork, FactoredModel, Stack):
         if known.__name__ == name:
             return known
     if name in APPROXIMATORS.values():

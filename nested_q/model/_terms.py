@@ -15,6 +15,7 @@ from ..transitions import Transitions
 
 def require_varying_terms(approximator: Any, data: Transitions) -> None:
     """A part of the subjects may lack a rare value by chance, as a fold does, so there it only warns."""
+    approximator = getattr(approximator, "regression", approximator)
     if not isinstance(getattr(approximator, "formula", None), str):
         return
     from ..approximators._formula import FormulaColumns  # Formulaic and Pyro are slow to import.

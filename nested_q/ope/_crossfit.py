@@ -117,6 +117,9 @@ class CrossFit:
     def training_part(self, number: int) -> Transitions:
         return take(self._given, ~self.tests[number])
 
+    def held_out_subjects(self, number: int) -> Codes:
+        return np.unique(self._given.subjects[self.tests[number]])
+
     @cached_property
     def markov(self) -> pd.DataFrame:
         return check_markov(self.data, seed=self.seed)

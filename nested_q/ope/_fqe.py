@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.base import clone
+from torch import Tensor
 
 from .. import approximators
 from .._fqi.backups import PolicyBackup
@@ -17,7 +19,7 @@ from .._fqi.loop import Loop, fitting_context
 from .._fqi.problem import build_problem
 from .._fqi.qfunction import QFunction, chunks
 from .._fqi.setup import Setup, effective_horizon, encode
-from .._fqi.stages import rows_of, stage_setup, with_empty_stages
+from .._fqi.stages import as_decisions, of_stage, rows_of, with_empty_stages
 from .._fqi.stopping import default_max_iter
 from .._tables.schema import StateColumn
 from .._utils.arrays import Array, Codes, Flags
@@ -143,15 +145,18 @@ def _iterated(
     return replace(zero, phases=[(phase, fitted)]), cautions
 
 
+def _expected(policy: Tensor, draws: Tensor, rows: Codes) -> Tensor:
+    return expectation(draws, policy[rows])
+
+
 def _by_stages(
     setup: Setup, next_policy: Array, approximator: Approximator, rng: np.random.Generator
 ) -> tuple[QFunction, list[str]]:
     q, cautions = with_empty_stages(setup).zero, []
     for stage in range(len(q.stages), 0, -1):
-        own = stage_setup(
-            setup, q, stage, lambda draws, rows: expectation(draws, q.tensor(next_policy[rows]))
-        )
-        q.stages[stage - 1], more = _iterated(own, next_policy[rows_of(setup.data, stage)], approximator, rng)
+        own, policy = of_stage(setup, stage), next_policy[rows_of(setup.data, stage)]
+        own = as_decisions(own, own.logged_rows(), q, stage, partial(_expected, q.tensor(policy)))
+        q.stages[stage - 1], more = _iterated(own, policy, approximator, rng)
         cautions += more
     return q, list(dict.fromkeys(cautions))
 

@@ -10,17 +10,19 @@ import pandas as pd
 from scipy import stats
 from scipy.sparse import csr_array
 
-from .._factored import learning
-from .._factored.features import Features
-from .._factored.representation import indicators
+from .._dynamics import anchors as anchoring
+from .._dynamics.features import Features
+from .._dynamics.representation import Representation, Steps, indicators, learn
 from .._fqi.rows import action_columns
 from .._tables.history import RECALLING
+from .._tables.schema import Scaler
+from .._usual_care.support import centres_of
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.clustering import k_means, nearest
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._clock import timed
-from ..transitions._episodes import steps_of
+from ..transitions._episodes import filled_next_states, steps_of
 from ..transitions._transitions import take
 
 _COLUMNS = ["column", "history", "predicts", "correlation", "t", "p", "helps", "confounds"]
@@ -33,7 +35,7 @@ _DETERMINED = 0.005
 """The share of its variance, below which a quantity is taken to follow from the state. Set by hand."""
 _INTERACTING_ROWS = 2000
 """Several times the most terms that the regression can then have."""
-_CELL_ROWS, _FEWEST_OTHERS = 30, 3
+_CELL_ROWS, _FEWEST_OTHERS, _MOST_CELLS = 30, 3, 300
 
 
 class _Named(NamedTuple):
@@ -68,8 +70,8 @@ def _histories(data: Transitions, inputs: Array) -> _Named:
     return _Named(both[:, is_new], list(compress(names, is_new)))
 
 
-def _next_states(data: Transitions, view: learning.View) -> _Named:
-    representation, columns = view.representation, data.schema.columns
+def _next_states(data: Transitions, representation: Representation) -> _Named:
+    columns = data.schema.columns
     # A running mean's next value depends on the past by definition. Held still, it is not tested.
     recalled = _recalled(data)
     is_recalled = [column.name in recalled for column in columns]
@@ -81,19 +83,27 @@ def _next_states(data: Transitions, view: learning.View) -> _Named:
     ]
     owners = _owners(data)
     names += [
-        "next state" if representation.is_reduced else f"next {owners[direction.argmax()]}"
+        "next state" if np.count_nonzero(direction) > 1 else f"next {owners[direction.argmax()]}"
         for direction in representation.projection.T
     ]
     return _Named(representation.linear(coded), names)
 
 
-def _cells(data: Transitions, view: learning.View, rng: np.random.Generator) -> Codes:
-    """Of like states in one group."""
-    if view.anchors.kind != "grid":
-        return view.locate(data.states) * len(data.group_labels) + data.groups
-    positions = view.representation.positions(view.representation(data.states))
-    centres = k_means(positions, min(len(view.anchors.states), 1 + len(data) // _CELL_ROWS), rng)
-    return nearest(positions, centres) * len(data.group_labels) + data.groups
+def _survey(data: Transitions, rng: np.random.Generator) -> tuple[Representation, Codes]:
+    """How a model of a step sees the states, and cells of like states in one group."""
+    scaler, used = Scaler.learn(data.schema.columns, data.states), take(data, data.usable)
+    outcomes = filled_next_states(used), used.rewards, ~used.terminals
+    steps = Steps(
+        used.states, used.actions, used.groups, *outcomes, used.subjects, used.subjects, np.ones(len(used))
+    )
+    anchors = anchoring.choose(steps, scaler, centres_of(rng.permutation(scaler(data.states)), rng))
+    seen = anchors.representation if anchors else learn(steps, scaler, for_table=True)
+    if anchors:
+        positions, centres = (seen.inputs(own) @ anchors.metric for own in (data.states, anchors.states))
+    else:
+        positions = seen.positions(seen(data.states))
+        centres = k_means(positions, min(_MOST_CELLS, 1 + len(data) // _CELL_ROWS), rng)
+    return seen, nearest(positions, centres) * len(data.group_labels) + data.groups
 
 
 def _residuals(values: Array, design: Array, cells: Codes, subjects: Codes) -> tuple[Array, Array]:
@@ -162,11 +172,11 @@ def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
         data = take(data, rng.random(data.subjects.max() + 1)[data.subjects] < _MOST_ROWS / len(data))
     is_later, is_seen = ~data.starts, data.usable & ~data.terminals
     if is_later.any() and is_seen.any():
-        view = learning.survey(data, rng)
-        inputs, coded = view.representation.scaler(data.states), view.representation(data.states)
+        representation, cells = _survey(data, rng)
+        inputs, coded = representation.scaler(data.states), representation(data.states)
         shape = len(data.group_labels), len(data.action_labels)
-        features = Features(view.representation, coded, action_columns(data.schema), shape, rng)
-        past, cells = _histories(data, inputs), _cells(data, view, rng)
+        features = Features(representation, coded, action_columns(data.schema), shape, rng)
+        past = _histories(data, inputs)
 
         def pairs(future: _Named, rows: Flags, actions: Codes) -> list[tuple[Any, ...]]:
             terms = features.of_step(coded, actions, data.groups, interactions=len(data) >= _INTERACTING_ROWS)
@@ -175,7 +185,7 @@ def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
 
         outcomes = _Named(np.c_[data.rewards, data.terminals], ["reward", "ending"])
         of_outcomes = pairs(outcomes, is_later, data.actions)
-        of_outcomes += pairs(_next_states(data, view), is_later & is_seen, data.actions)
+        of_outcomes += pairs(_next_states(data, representation), is_later & is_seen, data.actions)
         if (_tested(of_outcomes)["p"] < _LEVEL).any():
             actions = _Named(indicators(data.actions, shape[1]), ["action"] * shape[1])
             of_actions = pairs(actions, is_later, 0 * data.actions)

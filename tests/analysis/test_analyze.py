@@ -10,9 +10,10 @@ from support import trial, trial_table
 
 import nested_q as nq
 from benchmarks.trials import COLUMNS, Stages
-from nested_q._analysis import _analyze, _candidates
+from nested_q._analysis import _analyze
 from nested_q.approximators import HierarchicalLinear
 from nested_q.cli import main
+from nested_q.comparison import _choice
 from nested_q.transitions._arguments import arguments
 
 HOSTILE = "<script>$x$&"
@@ -87,16 +88,17 @@ def test_the_stated_arguments_give_the_same_table():
 
 
 def test_each_choice_is_made_without_its_fold_and_a_killed_run_resumes(data, tmp_path, monkeypatch):
-    seen, choose = [], _candidates.Candidates.choose
+    seen = []
 
-    def watched(self, part, seed):
+    def watched(models, part, found, without=(), **how):
+        assert {*without} == {*data.subjects} - {*part.subjects}
         seen.append(set(part.episodes))
         if len(seen) == 3:
             raise KeyboardInterrupt
-        return choose(self, part, seed)
+        return _choice.stacked(models, part, found, without, **how)
 
     expected = nq.analyze(data, **ONE).verdict
-    monkeypatch.setattr(_analyze.Candidates, "choose", watched)
+    monkeypatch.setattr(_analyze, "stacked", watched)
     with pytest.raises(KeyboardInterrupt):
         nq.analyze(data, checkpoint=tmp_path / "work", **ONE)
     with pytest.raises(nq.ModelFileError, match="no checkpoint of these data"):
@@ -121,9 +123,9 @@ def test_a_table_that_is_too_small_gets_cannot_tell(tmp_path):
 
 
 def test_a_large_table_is_compared_on_a_sample_that_keeps_the_small_group(monkeypatch):
-    monkeypatch.setattr(_candidates, "_MOST_ROWS", 1200)
+    monkeypatch.setattr(_choice, "MOST_ROWS", 1200)
     data = trial(trial_table(400))
-    kept = np.bincount(_candidates.sample(data, 0).groups)
+    kept = np.bincount(_choice.sample(data, 0).groups)
     assert kept[1] == np.sum(data.groups == 1)
     assert kept.sum() == pytest.approx(1200, rel=0.1)
 

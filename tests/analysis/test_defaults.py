@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import nested_q as nq
-from nested_q._factored import gain
 from nested_q.approximators import HierarchicalLinear
+from nested_q.model import _gain as gain
 
 ROLES = {"episode": "id", "time": "t", "action": "a", "reward": "r", "terminal": "done"}
 

@@ -90,8 +90,8 @@ def test_a_failed_output_keeps_the_others_and_the_checkpoint(folder, monkeypatch
 @pytest.mark.filterwarnings("default::nested_q.FitWarning")
 def test_a_checkpoint_that_cannot_be_written_does_not_stop_the_fit(folder, monkeypatch):
     (folder / "scratch").mkdir()
-    set_up = nq.model._estimator.set_up
-    monkeypatch.setattr(nq.model._estimator, "set_up", lambda *a: shutil.rmtree("scratch") or set_up(*a))
+    begin = nq.model._estimator.begin
+    monkeypatch.setattr(nq.model._estimator, "begin", lambda *a: shutil.rmtree("scratch") or begin(*a))
     assert "could not be written" in CliRunner().invoke(main, f"{FIT} --checkpoint scratch/work").stderr
     assert nq.load("model.nq").converged_
 

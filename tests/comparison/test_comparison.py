@@ -89,7 +89,9 @@ def test_common_targets_favour_q_star_where_a_models_own_targets_favour_a_flat_q
     # Q*, a flattened Q*, and a Q* at the wrong level.
     q, next_q = (np.stack([values, level + 0.8 * (values - level), values + 1]) for values in (now, later))
     assert ((data.rewards + GAMMA * next_q.max(2) - q) ** 2).mean(1).argmin() == 1
-    targets = common_targets(data.rewards, np.full(len(data), GAMMA), q, next_q, np.full(later.shape, True))
+    targets, _ = common_targets(
+        data.rewards, np.full(len(data), GAMMA), q, next_q, np.full(later.shape, True)
+    )
     assert ((targets - q) ** 2).mean(1).argmin() == 0
     assert np.sqrt(np.mean((targets - data.rewards - GAMMA * later.max(1)) ** 2)) < 0.15
 

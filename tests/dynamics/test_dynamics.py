@@ -8,8 +8,7 @@ from sklearn.base import clone
 from support import GAMMA, QUICK, STATES, tabular, trial, trial_table, value_iteration
 
 import nested_q as nq
-from nested_q._dynamics.model import learn_dynamics
-from nested_q._dynamics.rounds import choose
+from nested_q._dynamics.sources import choose, source_of
 from nested_q.approximators import HierarchicalLinear
 from nested_q.model._fitting import set_up
 from nested_q.model._settings import with_discount
@@ -45,7 +44,12 @@ def autoregression(rows, noise=0.3):
 def learned(data):
     model = model_based()
     setup, rngs = set_up(data, None, with_discount(model.get_params(deep=False), data))
-    return learn_dynamics(model.dynamics, setup, rngs[-1])[0][0]
+    return source_of(model.get_params(deep=False), setup, setup.phases[0], rngs[0])._simulator
+
+
+def stepped(simulator, states, rng):
+    zeros = np.zeros(len(states), dtype=int)
+    return simulator(states, zeros, zeros, rng.random((len(states), 1, 1 + states.shape[1])))
 
 
 @pytest.mark.parametrize("gamma", [0.8, 0.95], ids=["one step a row", "three steps a row"])
@@ -102,23 +106,17 @@ def test_noise_keeps_its_size_and_correlation_where_it_was_seen():
     x, shock = rng.uniform(-1, 1, (4000, 2)), rng.normal(size=(4000, 1))
     dynamics = learned(steps(x, x + np.where(x[:, :1] > 0, 1.0, 0.1) * shock * [1, -2], x[:, 0]))
     for place, size in ((-0.5, 0.1), (0.5, 1.0)):
-        states, zeros = np.c_[place + rng.uniform(-0.4, 0.4, 2000), x[:2000, 1]], np.zeros(2000, dtype=int)
-        noise = (
-            dynamics.next_states(
-                states, zeros, dynamics.forecast(states, zeros, zeros), rng.random((2000, 3))
-            )
-            - states
-        )
+        states = np.c_[place + rng.uniform(-0.4, 0.4, 2000), x[:2000, 1]]
+        noise = stepped(dynamics, states, rng).next_states[:, 0] - states
         assert_allclose(noise.std(0), [size, 2 * size], rtol=0.15)
         assert np.corrcoef(noise.T)[0, 1] < -0.95
 
 
 def test_noise_does_not_carry_a_bounded_column_out_of_its_range():
-    rng, zeros = np.random.default_rng(0), np.zeros(500, dtype=int)
+    rng = np.random.default_rng(0)
     days = rng.integers(8, size=500).astype(float)
     dynamics = learned(steps(days, (days + rng.integers(-2, 3, 500)).clip(0, 7), days))
-    expected = dynamics.forecast(days[:, None], zeros, zeros)
-    following = dynamics.next_states(days[:, None], np.zeros(500, int), expected, rng.random((500, 2)))
+    following = stepped(dynamics, days[:, None], rng).next_states
     assert (following.min(), following.max()) == (0, 7)
 
 
@@ -127,9 +125,8 @@ def test_an_ending_and_its_reward_stay_sharp():
     following = x + 0.2 * x[:, ::-1]
     ends = following[:, 0] > 0.8
     dynamics = learned(steps(x, following, -1.0 * ends, terminals=ends))
-    zeros = np.zeros(2, dtype=int)
-    expected = dynamics.forecast(np.array([[0.8, -0.2], [0.8, 0.2]]), zeros, zeros)
-    assert_array_equal(dynamics.rewards(expected, dynamics.endings(expected)).mean(1), [0, -1])
+    rewards = stepped(dynamics, np.array([[0.8, -0.2], [0.8, 0.2]]), np.random.default_rng(0)).rewards
+    assert_array_equal(rewards.round(2), [0, -1])
 
 
 @unconverged
@@ -145,9 +142,7 @@ def test_a_rollout_is_cut_where_it_leaves_the_data_and_charged_the_worst():
 
 def test_the_model_is_uncertain_far_from_the_data():
     dynamics, zeros = learned(autoregression(200)), np.zeros(2, dtype=int)
-    assert_array_equal(
-        dynamics.is_uncertain(dynamics.deviations(np.array([[0.0], [40.0]]), zeros, zeros)), [0, 1]
-    )
+    assert_array_equal(dynamics.is_uncertain(np.array([[0.0], [40.0]]), zeros, zeros), [0, 1])
 
 
 def test_the_last_round_is_kept_unless_it_is_clearly_worse():
@@ -160,7 +155,7 @@ def test_the_last_round_is_kept_unless_it_is_clearly_worse():
 
 @unconverged
 def test_the_model_is_the_chosen_iterate(monkeypatch):
-    monkeypatch.setattr("nested_q._dynamics.rounds.choose", lambda *_: 0)
+    monkeypatch.setattr("nested_q._dynamics.sources.choose", lambda *_: 0)
     seen = []
     model = model_based(QUICK["neural"], max_iter=30).fit(
         autoregression(200), callbacks=[lambda step: seen.append(step.model.posterior([1.0], 1).draws)]

@@ -186,8 +186,6 @@ def test_what_a_horizon_leaves_out_is_told():
         linear().fit(transitions(log[:-10], terminal=None))
     with pytest.raises(nq.DataError, match="longest episode has 2"):
         linear(horizon=3).fit(transitions(log))
-    with pytest.raises(ValueError, match="cannot take horizon"):
-        nq.NFQI(nq.FactoredModel(), horizon=2).fit(transitions(log))
 
 
 def test_a_thin_stage_borrows_only_from_stages_like_it(tmp_path):

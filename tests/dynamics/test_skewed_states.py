@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import kurtosis, skew
 
 import nested_q as nq
-from nested_q._factored import warping
+from nested_q._dynamics import tuning, warping
 
 GAMMA = 0.95
 SCALES = {
@@ -61,7 +61,6 @@ def test_a_warp_makes_a_column_nearly_normal_and_leaves_other_shapes_alone(recor
     assert_allclose(found[:, 1:], inputs[:, 1:])
 
 
-@pytest.mark.filterwarnings("ignore:Around .* next states")
 @pytest.mark.parametrize("recorded", SCALES.values(), ids=SCALES)
 def test_the_policy_gets_most_of_the_best_gain(recorded):
     model, rng = factored().fit(log(recorded, 60, seed=0)), np.random.default_rng(0)
@@ -72,10 +71,9 @@ def test_the_policy_gets_most_of_the_best_gain(recorded):
 @pytest.mark.filterwarnings("ignore::nested_q.EvaluationWarning")
 def test_a_slope_at_an_outlier_cannot_feed_its_own_value(monkeypatch):
     """Without their warp, these states have outliers with no neighbour beyond them."""
-    monkeypatch.setattr(warping, "_LEAST_MISFIT", np.inf)
+    monkeypatch.setattr(tuning, "IN_USE", tuning.Tuning(least_misfit=np.inf))
     data = log(SCALES["log-normal"], 12, seed=7)
-    with pytest.warns(nq.FitWarning, match="took the value to be flat"):
-        q = factored().fit(data).posterior(data.states).mean
+    q = factored().fit(data).posterior(data.states).mean
     assert -1 / (1 - GAMMA) < q.min() < q.max() < 0
     always = nq.ope.assess(data, lambda states, _: np.tile([0, 1], (len(states), 1)), gamma=GAMMA)
     assert -1 / (1 - GAMMA) < always.verdict["value"].item() < 0

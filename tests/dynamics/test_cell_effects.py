@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nested_q._factored.cell_effects import CellEffects
+from nested_q._dynamics.cell_effects import CellEffects
 
 SHAPE, ROWS = (1, 100, 5), 10_000
 

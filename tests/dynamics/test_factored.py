@@ -10,7 +10,7 @@ from support import GAMMA, STATES, tabular, trial, trial_table, value_iteration
 import nested_q as nq
 from benchmarks.clinical_problems import GROUPS, PROBLEMS
 from benchmarks.policies import coverage
-from nested_q.approximators import HierarchicalLinear
+from nested_q.approximators import HierarchicalLinear, RandomForest
 
 FRAME = trial_table(120)
 
@@ -61,9 +61,9 @@ def test_without_a_clear_gain_it_stays_near_usual_care_and_says_so():
 
 @pytest.mark.filterwarnings("ignore::nested_q.FitWarning")
 def test_policies_that_are_held_to_usual_care_are_no_evidence_for_one_rule():
-    """The groups' best actions are opposite, but the habit takes action 0 nine times in ten."""
+    """The groups' best actions are opposite, but the habit takes action 0 nineteen times in twenty."""
     rng, n = np.random.default_rng(0), 120
-    actions, groups = (rng.random(n) < 0.1).astype(int), np.arange(n) % 2
+    actions, groups = (rng.random(n) < 0.05).astype(int), np.arange(n) % 2
     rewards = 0.1 * actions * (2 * groups - 1) + rng.normal(size=n)
     states, following = rng.integers(2, size=(2, n, 1))
     data = nq.Transitions.from_arrays(
@@ -112,7 +112,8 @@ def test_it_is_saved_whole(scheme, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*clear gain")
 def test_a_checkpoint_resumes_to_the_same_draws(tmp_path):
     def interrupt(step):
-        raise KeyboardInterrupt
+        if (tmp_path / "work").exists():
+            raise KeyboardInterrupt
 
     whole = factored(support=True).fit(trial(FRAME))
     with pytest.raises(KeyboardInterrupt):
@@ -133,7 +134,7 @@ def test_sites_without_a_background_and_a_new_one():
     frame = FRAME.assign(outcome=FRAME["outcome"] + FRAME["site"].map({"north": 0, "south": 1, "west": 2}))
     model = factored().fit(trial(frame, state=["level"], group="site", background=None))
     north, south, west, east = (
-        model.posterior([0.0], site, new_groups=True) for site in ("north", "south", "west", "east")
+        model.posterior([0.0], site, new_groups=True, stage=1) for site in ("north", "south", "west", "east")
     )
     assert (north.mean + 1 < south.mean).all()
     assert (south.mean + 1 < west.mean).all()
@@ -155,12 +156,12 @@ def test_it_serves_the_other_tools():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: factored(scheme="transfer").fit(trial()), "With FactoredModel, scheme"),
         (lambda: factored(dynamics=HierarchicalLinear()).fit(trial()), "learns the dynamics itself"),
-        (lambda: nq.NFQI(HierarchicalLinear(), dynamics=nq.FactoredModel()).fit(trial()), "no regression"),
-        (lambda: factored().fit(trial(FRAME.assign(left=True).query("week == 0"))), "next state"),
+        (lambda: nq.NFQI(nq.FactoredModel("linear")).fit(trial()), "regression must be"),
         (
-            lambda: factored().fit(trial(FRAME, state=["level"], group=["kidney", "site"], background=None)),
+            lambda: nq.NFQI(nq.FactoredModel(RandomForest())).fit(
+                trial(FRAME, state=["level"], group=["kidney", "site"], background=None)
+            ),
             "one group column",
         ),
     ],

@@ -2,7 +2,7 @@ import numpy as np
 from numpy.testing import assert_allclose
 from scipy.stats import dirichlet_multinomial
 
-from nested_q._factored.context_tree import ContextTree, Observed, Parents, grow
+from nested_q._dynamics.context_tree import ContextTree, Observed, Parents, grow
 
 ROWS = 3000
 

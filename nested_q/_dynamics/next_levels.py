@@ -33,20 +33,20 @@ class Scenarios(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    """A column that follows from one parent, as a fixed trait or a carried-over treatment does."""
+    """A column that follows from itself or the action, as a fixed trait or a carried-over treatment does."""
 
     chosen: list[int]
     mean: Array
 
 
-def _rule(parents: Parents, column: int, seen: Observed, candidates: Sequence[int]) -> _Rule | None:
-    for parent in candidates:
-        table = np.zeros((parents.sizes[parent], parents.sizes[column]))
-        table[parents.codes[seen.rows, parent], seen.levels] = 1
+def _rule(parents: Parents, column: int, seen: Observed, actions: Sequence[int]) -> _Rule | None:
+    for chosen in ([column], *([one] for one in actions), list(actions)):
+        table = np.zeros((math.prod(parents.sizes[one] for one in chosen), parents.sizes[column]))
+        table[parents.cells(chosen)[seen.rows], seen.levels] = 1
         if table.sum(1).max() == 1:
             unseen = np.flatnonzero(~table.any(1))
-            table[unseen, unseen if parent == column else 0] = 1
-            return _Rule([parent], table)
+            table[unseen, unseen if chosen == [column] else 0] = 1
+            return _Rule(chosen, table)
     return None
 
 
@@ -58,15 +58,16 @@ class NextLevels:
         parents: Parents,
         following: Codes,
         goes_on: Flags,
+        weights: Array,
         actions: Sequence[int],
         always: Sequence[int],
     ) -> None:
         """`actions` are the parents that make up the action; those in `always` are never left out."""
         self._parents, self._always, self._ending = parents, always, np.flatnonzero(~goes_on)
-        moving = np.flatnonzero(goes_on)
-        self._seen = [Observed(moving, levels, np.ones(len(moving))) for levels in following[moving].T]
+        moving, self._weights = np.flatnonzero(goes_on), weights
+        self._seen = [Observed(moving, levels, weights[moving]) for levels in following[moving].T]
         self._columns: list[ContextTree | _Rule] = [
-            _rule(parents, column, seen, [column, *actions]) or grow(parents, column, seen, always)
+            _rule(parents, column, seen, actions) or grow(parents, column, seen, always)
             for column, seen in enumerate(self._seen)
         ]
 
@@ -88,7 +89,7 @@ class NextLevels:
         for column, tree in self.trees.items():
             shares = by_combination @ indicators(scenarios.codes[:, column], self._parents.sizes[column])
             rows, levels = shares.nonzero()
-            guessed = self._ending[rows], levels, shares[rows, levels]
+            guessed = self._ending[rows], levels, shares[rows, levels] * self._weights[self._ending[rows]]
             both = Observed._make(map(np.concatenate, zip(self._seen[column], guessed, strict=True)))
             self._columns[column] = (
                 grow(self._parents, column, both, self._always)
@@ -96,9 +97,13 @@ class NextLevels:
                 else ContextTree(self._parents, tree.chosen, both)
             )
 
+    def chances(self, parents: Parents) -> list[Array]:
+        """Each column's (row, level) ones."""
+        return [own.mean[parents.cells(own.chosen)] for own in self._columns]
+
     def scenarios(self, parents: Parents, uniform: Array | None) -> Scenarios:
         """All of them, or those that the (row or 1, scenario, column) uniform numbers pick."""
-        chances = [own.mean[parents.cells(own.chosen)] for own in self._columns]
+        chances = self.chances(parents)
         if uniform is None:
             levels, weights = _every_level(chances, self._widths(), len(parents.codes))
         else:
@@ -115,14 +120,20 @@ class NextLevels:
         return {column: tree.draws(n_draws, rng) for column, tree in self.trees.items()}
 
     def deviations(
-        self, parents: Parents, scenarios: Scenarios, gains: Array, draws: dict[int, Array]
+        self,
+        parents: Parents,
+        scenarios: Scenarios,
+        gains: Array,
+        bonuses: list[Array],
+        draws: dict[int, Array],
     ) -> Array | float:
-        """(row, draw) changes in the mean of the (row, scenario) gains, which is 0, to first order."""
-        mass, gained = scenarios.add_up(scenarios.weights), scenarios.add_up(scenarios.weights * gains)
+        """(row, draw) first-order changes in the mean of the (row, scenario) gains, which is 0, and of each
+        column's (row, level) bonuses."""
+        gained, chances = scenarios.add_up(scenarios.weights * gains), self.chances(parents)
         total: Array | float = 0.0
         for column, tree in self.trees.items():
-            is_at = indicators(scenarios.codes[:, column], parents.sizes[column])
-            by_level = (gained @ is_at) / (mass @ is_at).clip(1e-300)
+            by_level = gained @ indicators(scenarios.codes[:, column], parents.sizes[column])
+            by_level = by_level / chances[column].clip(1e-300) + bonuses[column]
             total += np.einsum("rl,rld->rd", by_level, draws[column][parents.cells(tree.chosen)])
         return total
 

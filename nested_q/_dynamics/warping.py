@@ -20,13 +20,12 @@ from torch import Tensor
 
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators._sharing import blurred, impersonal
+from . import tuning
 
 Values = TypeVar("Values", Array, Tensor)
 
 _QUANTILES = 1000
 _CENTRE_ROWS = 10 * _QUANTILES
-_LEAST_MISFIT = 0.03
-"""1 − r² of a normal probability plot. Better than 0.1 on log-normal states and on "two doses"."""
 _CENTRES, _WIDTHS = (0, 0.02, 0.1, 0.3, 0.5, 0.7, 0.9, 0.98, 1), 2.0 ** np.arange(-8, 0.5, 0.5)
 """As quantiles, and in standard deviations."""
 _NO_WARP = np.array([0.0, 0.0, 0.0, 1.0])
@@ -44,7 +43,7 @@ def _parameters(values: Array, subjects: Codes) -> Array:
     shapes = np.r_[sample[None], np.asinh((sample - centres[:, None]) / widths[:, None])]
     plain, *misfits = 1 - np.corrcoef(scores, shapes)[0, 1:] ** 2
     best = np.argmin(misfits)
-    if plain < max(_LEAST_MISFIT, 2 * misfits[best]):
+    if plain < max(tuning.IN_USE.least_misfit, 2 * misfits[best]):
         return _NO_WARP
     bent = np.asinh((values - centres[best]) / widths[best])
     return np.array([centres[best], widths[best], bent.mean(), bent.std()])
@@ -66,3 +65,9 @@ def warped(inputs: Values, warps: Values) -> Values:
         return inputs
     bent = (library.asinh((inputs - centres) / (widths + (widths == 0))) - means) / spreads
     return library.where(widths > 0, bent, inputs)
+
+
+def unwarped(inputs: Array, warps: Array) -> Array:
+    (centres, widths, means, spreads), inputs = warps[:, warps[1] > 0], inputs.copy()
+    inputs[:, warps[1] > 0] = centres + widths * np.sinh(inputs[:, warps[1] > 0] * spreads + means)
+    return inputs

@@ -1,4 +1,4 @@
-"""The terms of the factored model's regressions, in blocks that each learn a prior variance."""
+"""Fixed terms of a state, an action and a group, in blocks: for the endings, and for the Markov check."""
 
 from __future__ import annotations
 
@@ -16,24 +16,8 @@ _BUMPS = 20
 """Radial basis functions. Set on "two doses"."""
 _MOST_TERMS = 350
 """Beyond it the largest interactions are left out, since the time grows with its cube."""
-_PRIOR_ROWS = 1.0
-"""Coefficients' worth of belief in a block's usual variance, which keeps it from collapsing to 0."""
 
 Blocks = list[Array]
-
-
-def block_numbers(blocks: Blocks) -> Codes:
-    return np.repeat(np.arange(len(blocks)), [block.shape[1] for block in blocks])
-
-
-def updated_variances(mean: Array, variance: Array, prior: Array, blocks: Codes, usual: Array) -> Array:
-    """Each coefficient's prior variance, from its block's posterior means and variances.
-
-    References:
-        MacKay (1992), Bayesian interpolation, Neural Computation 4(3).
-    """
-    determined = np.bincount(blocks, 1 - variance / prior)[blocks]
-    return (np.bincount(blocks, mean**2)[blocks] + _PRIOR_ROWS * usual) / (determined + _PRIOR_ROWS)
 
 
 def _products(first: Array, second: Array) -> Array:
@@ -97,8 +81,8 @@ class Features:
     def of_levels(self, codes: Codes) -> Array:
         return self._representation.one_hot(codes)
 
-    def of_factors(self, coded: Coded) -> Blocks:
-        return [coded.factors, self.of_state(coded)[1]] if coded.factors.shape[1] else []
+    def of_counters(self, codes: Codes) -> Blocks:
+        return [indicators(codes[:, one], self.n_levels[one]) for one in self._representation.counters]
 
     @property
     def group_block(self) -> int | None:

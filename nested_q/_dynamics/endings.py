@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import cholesky, lapack
 from scipy.optimize import minimize
 
 from .._utils.arrays import Array, Codes
-from .features import Blocks, Features, block_numbers, updated_variances
+from . import tuning
+from .features import Blocks, Features
 from .next_levels import Scenarios
-from .regression import covariance_root
+from .representation import Coded
 
-_USUAL_CONSTANT, _USUAL_NOW, _USUAL_NEXT = 5.0**2, 0.05**2, 1.0
-"""The variances of a block's log odds before any data: the next state mostly decides. Set on the ward."""
-_USUAL_GROUP = 0.3**2
-"""A group's overall risk often differs, and shrinking it hard biases all of its Q. Set on "clusters"."""
+_USUAL_CONSTANT = 5.0**2
 _STEPS = 12
 """Of L-BFGS between two updates of the variances."""
+_KNOTS = np.array([-2.0, -1.0, 0.0, 1.0, 2.0])
+"""In standard deviations."""
+
+
+def _ahead(centres: Array) -> Blocks:
+    """An ending reads the expected next factors. Were it to read latent ones, as it does levels, it would
+    take every gap in their distribution for patients who left."""
+    bends = np.maximum(0, (centres[:, :, None] - _KNOTS) * np.where(_KNOTS < 0, -1, 1))
+    return [*centres.T[:, :, None], *bends.transpose(1, 0, 2)]
 
 
 def _chances(log_odds: Array) -> Array:
@@ -32,29 +40,57 @@ class Endings:
     """
 
     def __init__(
-        self, now: Blocks, ahead: Blocks, levels: Codes, features: Features, outcomes: Codes
+        self,
+        features: Features,
+        now: tuple[Coded, Codes, Codes],
+        ahead: Coded,
+        outcomes: Codes,
+        weights: Array,
     ) -> None:
-        """`outcomes` is 0 where a row goes on, and only there are its next `levels` read."""
-        self._of_levels, self._outcomes, n_endings = (
-            features.of_levels,
-            outcomes[outcomes > 0],
-            outcomes.max(),
-        )
-        parts = [*now, *ahead, features.of_levels(levels)]
-        terms, blocks = np.concatenate(parts, axis=1, dtype=np.float32), block_numbers(parts)
+        """`outcomes` is 0 where a row goes on, and only there are the levels `ahead` read."""
+        self._features, self._of_levels = features, features.of_levels
+        self._outcomes, n_endings = outcomes[outcomes > 0], outcomes.max()
+        self._shares = weights[outcomes == 0].astype(np.float32), weights[outcomes > 0]
+        present, counters = features.of_step(*now, interactions=False), features.of_counters(now[0].codes)
+        parts = [*present, *counters, *_ahead(ahead.factors), features.of_levels(ahead.codes)]
+        terms = np.concatenate(parts, axis=1, dtype=np.float32)
+        blocks = np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts])
         self._n_known = len(blocks) - parts[-1].shape[1]
         self._going_on, self._ending = (
             terms[outcomes == 0],
             terms[outcomes > 0, : self._n_known].astype(float),
         )
-        usual = np.select([blocks == 0, blocks < len(now)], [_USUAL_CONSTANT, _USUAL_NOW], _USUAL_NEXT)
-        usual[blocks == features.group_block] = _USUAL_GROUP
-        self._usual = np.tile(usual, n_endings)
+        usual = [
+            _USUAL_CONSTANT,
+            *[tuning.IN_USE.usual_now] * (len(present) - 1),
+            *[_USUAL_CONSTANT] * len(counters),
+        ]
+        width = ahead.factors.shape[1]
+        usual += [
+            own / width**1.5
+            for own in (tuning.IN_USE.usual_next, tuning.IN_USE.usual_bend)
+            for _ in range(width)
+        ] + [tuning.IN_USE.usual_next]
+        by_term = np.where(blocks == features.group_block, tuning.IN_USE.usual_group, np.take(usual, blocks))
+        self._usual = np.tile(by_term, n_endings)
         self._blocks = (blocks + len(parts) * np.arange(n_endings)[:, None]).ravel()
         self._prior = 4 * self._usual
         self._weights = np.zeros((n_endings, len(blocks)))
         self._weights[:, 0] = np.log(np.bincount(outcomes)[1:] / len(self._going_on))
         self._root = np.diag(np.sqrt(self._prior))
+
+    def known(self, now: tuple[Coded, Codes, Codes], centres: Array) -> Array:
+        """(row, term) those that are known before the step."""
+        present = self._features.of_step(*now, interactions=False)
+        return np.hstack([*present, *self._features.of_counters(now[0].codes), *_ahead(centres)])
+
+    def slopes(self, centres: Array, by_odds: Array) -> Array:
+        """(row, factor) in the expected next factors, from (ending, row) slopes in the log odds."""
+        width = centres.shape[1]
+        by_term = by_odds.T @ self._weights[:, self._n_known - width * (1 + len(_KNOTS)) : self._n_known]
+        signs = np.where(_KNOTS < 0, -1, 1)
+        bends = signs * ((centres[:, :, None] - _KNOTS) * signs > 0)
+        return by_term[:, :width] + (by_term[:, width:].reshape(bends.shape) * bends).sum(2)
 
     def log_odds(self, known: Array) -> Array:
         """(ending, row) what the terms that are known before the step add."""
@@ -79,8 +115,10 @@ class Endings:
         joint = scenarios.weights * chances[self._outcomes, np.arange(len(self._outcomes))]
         posterior = joint / joint.sum(1, keepdims=True)
         observed = np.equal.outer(1 + np.arange(len(self._weights)), self._outcomes)[:, :, None]
-        total = np.log(going_on[0]).sum() + np.log(joint.sum(1)).sum()
-        return total, -going_on[1:].astype(np.float32), posterior * (observed - chances[1:]), posterior
+        staying, leaving = self._shares
+        total = staying @ np.log(going_on[0]) + leaving @ np.log(joint.sum(1))
+        ending = leaving[:, None] * posterior * (observed - chances[1:])
+        return total, -staying * going_on[1:].astype(np.float32), ending, posterior
 
     def refit(self, scenarios: Scenarios) -> Array:
         """Given those of the rows that end. Returns their weights, given how each row ended."""
@@ -88,7 +126,8 @@ class Endings:
         _, going_on, ending, _ = self._likelihood(scenarios)
         scores = (going_on.T[:, :, None] * self._going_on[:, None]).reshape(len(self._going_on), -1)
         others = self.by_coefficient(ending, self._ending, scenarios)
-        self._root = covariance_root(scores.T @ scores + others.T @ others + np.diag(1 / self._prior))
+        precision = scores.T @ scores + others.T @ others + np.diag(1 / self._prior)
+        self._root = np.triu(lapack.dtrtri(cholesky(precision, check_finite=False))[0])
         start, terms = self._weights, self._of_levels(scenarios.codes)
 
         def loss(step: Array) -> tuple[float, Array]:
@@ -101,10 +140,10 @@ class Endings:
 
         options = {"maxiter": _STEPS, "gtol": 0.03}
         loss(minimize(loss, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options).x)
-        variances = (self._root**2).sum(1)
-        self._prior = updated_variances(
-            self._weights.ravel(), variances, self._prior, self._blocks, self._usual
-        )
+        # MacKay's (1992) update, in which a block's usual variance counts for one coefficient.
+        determined = np.bincount(self._blocks, 1 - (self._root**2).sum(1) / self._prior)[self._blocks]
+        squares = np.bincount(self._blocks, self._weights.ravel() ** 2)[self._blocks]
+        self._prior = (squares + self._usual) / (determined + 1)
         return self._likelihood(scenarios)[3]
 
     def deviations(self, n_draws: int, rng: np.random.Generator) -> Array:

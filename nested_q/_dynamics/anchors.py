@@ -1,4 +1,4 @@
-"""The finite set of states on which the model is solved."""
+"""The finite set of states on which a table holds Q, where the log has one."""
 
 from __future__ import annotations
 
@@ -10,50 +10,46 @@ from scipy.sparse import csr_array
 
 from .._tables.schema import Scaler
 from .._utils.arrays import Array, Codes
-from .._utils.clustering import MOST_CLUSTERS, k_means, nearest
+from .._utils.clustering import MOST_CLUSTERS, nearest
 from ..approximators._sharing import centres as shared_centres
 from ..approximators._sharing import means, pooled, stand_ins
-from .representation import Coded, Representation, Steps, indicators, least_squares
+from .representation import Coded, Representation, Steps, indicators, learn, least_squares
 from .warping import warped
 
-_SMOOTH_ANCHORS = 300
-"""For states that do not repeat. Set on "two doses"."""
 _BACKFITS = 5
 
 
 class Anchors(NamedTuple):
     states: Array
-    warps: Array
+    representation: Representation
     metric: Array
     """From warped inputs to the space in which a state belongs to its nearest anchor."""
     of_state: Codes
     of_next: Codes
     """Both (row,)."""
     coded: Coded
-    kind: str
-    """One of "repeated" states, "clusters" of them, or a "grid" between whose points Q is smooth."""
+    are_clusters: bool
+    """Or else they are the logged states themselves, which repeat."""
     steps: Steps
 
-    def kept_positions(self, scaler: Scaler) -> Array:
+    def kept_positions(self) -> Array:
         """Where a fitted model keeps its table, since an anchor may be one patient's state."""
         steps, goes_on = self.steps, self.steps.goes_on
         seen, subjects, cells = (
             np.r_[now, following[goes_on]]
             for now, following in (
                 (steps.states, steps.next_states),
-                (steps.owners,) * 2,
+                (steps.subjects,) * 2,
                 (self.of_state, self.of_next),
             )
         )
-        positions = warped(scaler(seen), self.warps) @ self.metric
-        if self.kind == "repeated":
+        positions = self.representation.inputs(seen) @ self.metric
+        if not self.are_clusters:
             return stand_ins(positions, subjects, len(self.states), MOST_CLUSTERS, np.random.default_rng(0))
         return shared_centres(positions, pooled(positions, cells, subjects), subjects)
 
-    def of_steps(self, steps: Steps, representation: Representation) -> tuple[Coded, Coded]:
+    def of_steps(self) -> tuple[Coded, Coded]:
         """The rows' states and next states, as the model is to see them."""
-        if self.kind == "grid":
-            return representation(steps.states), representation(steps.next_states)
         return self.coded.at(self.of_state), self.coded.at(self.of_next)
 
 
@@ -76,7 +72,9 @@ def _cells_predict_better(steps: Steps, representation: Representation, cells: C
     ).to_numpy()
 
     def error(predicted: Array) -> float:
-        return ((targets - predicted) ** 2).mean(0) @ representation.factor_weights**2
+        return ((targets - predicted) ** 2).mean(0) @ (
+            (representation.lift @ representation.metric) ** 2
+        ).sum(1)
 
     shrunken = (others[:, :-1] / (others[:, -1:] + rows_borrowed) for rows_borrowed in (2, 8, 32))
     return min(error(by_cell + effects) for effects in shrunken) < error(by_state)
@@ -112,39 +110,30 @@ def _sharpened(steps: Steps, representation: Representation, anchors: Anchors) -
     return own.factors + effects @ slopes.T @ np.linalg.inv(slopes @ slopes.T + 0.05 * np.eye(n_factors))
 
 
-def choose(steps: Steps, representation: Representation, centres: Array, rng: np.random.Generator) -> Anchors:
-    """`centres` are those of the inputs' clusters, if there are any."""
+def choose(steps: Steps, scaler: Scaler, centres: Array, is_plain: bool = False) -> Anchors | None:
+    """None where no table can hold the state. `centres` are those of the inputs' clusters."""
     seen, n_rows = np.r_[steps.states, steps.next_states], len(steps.states)
-    inputs = representation.inputs(seen)
-    whole = np.eye(inputs.shape[1]) if representation.is_reduced else representation.metric
     cells = pd.DataFrame(seen).groupby(list(range(seen.shape[1]))).ngroup().to_numpy()
-    has_factors = bool(representation.projection.shape[1])
-
-    def anchored(states: Array, metric: Array, cells: Codes, kind: str) -> Anchors:
-        of_rows, coded = (cells[:n_rows], cells[n_rows:]), representation(states)
-        anchors = Anchors(states, representation.warps, metric, *of_rows, coded, kind, steps)
-        if kind == "grid" or not representation.is_reduced:
-            return anchors
-        return anchors._replace(coded=Coded(anchors.coded.codes, _sharpened(steps, representation, anchors)))
-
-    if cells.max() < min(MOST_CLUSTERS, n_rows / 2 if has_factors else np.inf):
-        return anchored(seen[np.unique(cells, return_index=True)[1]], whole, cells, "repeated")
-
-    kind, metric = "grid", representation.metric
-    if representation.is_reduced:
-        cells = nearest(inputs, warped(centres, representation.warps))
-        if _cells_predict_better(steps, representation, cells[:n_rows]):
-            kind, metric = "clusters", whole
-    positions = inputs @ metric
-    if kind == "grid":
-        most = _SMOOTH_ANCHORS if has_factors else MOST_CLUSTERS
-        cells = nearest(positions, k_means(positions, most, rng))
-    cells = np.unique(cells, return_inverse=True)[1]
-    # An anchor has its cell's mean in a continuous column, or its median, and a central member's levels.
-    order = np.lexsort((((positions - means(positions, cells)[cells]) ** 2).sum(1), cells))
-    central = seen[order[np.unique(cells[order], return_index=True)[1]]]
-    is_continuous = np.ptp(seen, axis=0) > 0
-    is_continuous[representation.discrete] = False
-    states = np.where(is_continuous, means(seen, cells), central)
-    states[:, representation.skewed] = pd.DataFrame(seen[:, representation.skewed]).groupby(cells).median()
-    return anchored(states, metric, cells, kind)
+    representation = learn(steps, scaler, is_plain, for_table=True)
+    if are_clusters := cells.max() >= min(MOST_CLUSTERS, n_rows / 2):
+        if not representation.is_reduced:
+            return None
+        cells = nearest(representation.inputs(seen), warped(centres, representation.warps))
+        cells = np.unique(cells, return_inverse=True)[1]
+        if not _cells_predict_better(steps, representation, cells[:n_rows]):
+            return None
+    states = seen[np.unique(cells, return_index=True)[1]]
+    if are_clusters:
+        # A cluster has its mean in a continuous column, or its median, and a member's levels.
+        is_continuous = [values is None for values in representation.values]
+        states, skewed = (
+            np.where(is_continuous, means(seen, cells), states),
+            representation.column_of_input[representation.warps[1] > 0],
+        )
+        states[:, skewed] = pd.DataFrame(seen[:, skewed]).groupby(cells).median()
+    metric = np.eye(len(representation.metric)) if representation.is_reduced else representation.metric
+    of_rows, coded = (cells[:n_rows], cells[n_rows:]), representation(states)
+    anchors = Anchors(states, representation, metric, *of_rows, coded, are_clusters, steps)
+    if not representation.is_reduced:
+        return anchors
+    return anchors._replace(coded=Coded(coded.codes, _sharpened(steps, representation, anchors)))

@@ -6,10 +6,8 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from .._utils.arrays import Array, Codes
+from . import tuning
 from .representation import Steps
-
-_BORROWED_ROWS = 30
-"""A rare action's Q rests mostly on other actions' rows, and not on its few subjects. Set by hand."""
 
 
 def _pair_sums(values: Array, units: Codes) -> float:
@@ -44,4 +42,4 @@ def deviations(
 
     cells = steps.groups * n_actions + steps.actions
     of_groups = errors(shared, steps.groups, n_groups, subjects, 1)
-    return of_groups + errors(particular, cells, n_groups * n_actions, by_action, _BORROWED_ROWS)
+    return of_groups + errors(particular, cells, n_groups * n_actions, by_action, tuning.IN_USE.borrowed_rows)

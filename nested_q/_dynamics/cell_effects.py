@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._utils.arrays import Array, Codes
+from . import tuning
 from .anchors import Anchors
-from .representation import Steps
 
 _SHARED_OVER: tuple[tuple[int, ...], ...] = ((0, 2), (2,), (0,), ())
 """Of the axes (group, anchor, action), those over which each kind of effect is the same."""
@@ -17,11 +17,6 @@ _SCALES = np.r_[0, np.geomspace(0.01, 1, 40)]
 """An effect's standard deviation beside the noise's. The prior is half on 0, and even over the others."""
 _LOG_PRIOR = np.log(np.r_[0.5, np.full(len(_SCALES) - 1, 0.5 / (len(_SCALES) - 1))])
 _SWEEPS = 12
-_VARIANCE_FLOOR = 0.2
-"""The least share of the mean variance that is added to a cell's. Set by hand."""
-_WIDENING = 2.0
-"""Of the draws, where the model sees whole states through a few factors. Neighbours then err together, which
-independent effects leave out. Set on "clusters"."""
 _SLOPE_PRIOR = 1.0
 """The spread of an action's effect through the ending, as a multiple of that through the next state."""
 
@@ -112,9 +107,10 @@ class Correction:
     usually far noisier, so each has effects of its own, and the first also predicts the second.
     """
 
-    def __init__(self, steps: Steps, anchors: Anchors, shape: tuple[int, ...]) -> None:
-        self._steps, self._shape = steps, shape
-        self._width = _WIDENING if anchors.kind != "grid" and anchors.coded.factors.size else 1.0
+    def __init__(self, anchors: Anchors, shape: tuple[int, ...]) -> None:
+        self._steps = steps = anchors.steps
+        self._shape = shape
+        self._width = tuning.IN_USE.widening if anchors.coded.factors.size else 1.0
         self._cells = np.ravel_multi_index((steps.groups, anchors.of_state, steps.actions), shape)
         self._reached = (steps.groups * shape[1] + anchors.of_next)[steps.goes_on]
         self._of_value, self._of_ending = (
@@ -163,4 +159,6 @@ class Correction:
 def _spreads(variances: Array, residuals: Array, cells: Codes) -> Array:
     """The model's own, raised by what the residuals show beyond them, since it may be too sure."""
     seen = (residuals**2).mean()
-    return np.sqrt(variances.clip(0) + max(seen - variances[cells].mean(), _VARIANCE_FLOOR * seen, 1e-100))
+    return np.sqrt(
+        variances.clip(0) + max(seen - variances[cells].mean(), tuning.IN_USE.variance_floor * seen, 1e-100)
+    )

@@ -12,9 +12,8 @@ import numpy as np
 from scipy.special import gammaln
 
 from .._utils.arrays import Array, Codes
+from . import tuning
 
-_CONCENTRATION = 2.0
-"""Rows that a leaf borrows from the column's overall transitions. Set on the ward."""
 _MOST_PARENTS = 7
 _LARGEST_TABLE = 8192
 """Numbers. The time doubles with each parent, and grows with the table."""
@@ -61,7 +60,7 @@ class ContextTree:
         counts = np.bincount(cells, observed.weights, math.prod(shape)).astype(float).reshape(shape)
         axes = range(1, len(chosen))
         overall = counts.sum(tuple(axes), keepdims=True) + 1 / n_levels
-        self._prior = _CONCENTRATION * overall / overall.sum(-1, keepdims=True)
+        self._prior = tuning.IN_USE.concentration * overall / overall.sum(-1, keepdims=True)
         self._nodes: dict[tuple[int, ...], _Node] = {}
         for used in (some for n in reversed(range(len(chosen))) for some in combinations(axes, n)):
             self._nodes[used] = self._node(used, [axis for axis in axes if axis not in used], counts)
@@ -71,7 +70,9 @@ class ContextTree:
         splits = [tuple(sorted((*used, axis))) for axis in free]
         counts = self._nodes[splits[0]].counts.sum(free[0], keepdims=True) if free else whole
         stop = (gammaln(counts + self._prior) - gammaln(self._prior)).sum(-1, keepdims=True)
-        stop += gammaln(_CONCENTRATION) - gammaln(counts.sum(-1, keepdims=True) + _CONCENTRATION)
+        stop += gammaln(tuning.IN_USE.concentration) - gammaln(
+            counts.sum(-1, keepdims=True) + tuning.IN_USE.concentration
+        )
         further = [
             self._nodes[split].evidence.sum(axis, keepdims=True) - math.log(len(free))
             for axis, split in zip(free, splits, strict=True)

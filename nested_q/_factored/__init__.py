@@ -1,1 +1,0 @@
-"""A nested model of a clinical table's transitions, column by column, solved on a finite set of states."""
