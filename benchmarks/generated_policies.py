@@ -19,8 +19,10 @@ from .boosted_fqi import BoostedFQI
 from .study import study_command
 
 _PROBLEMS, _EPISODES, _LEVEL = 100, 1000, 0.9
-_EVERY = {"chosen": 1, "single": 3, "schemes": 3, "inside": 9}
-"""The dearer parts take every third or ninth problem."""
+_EVERY = {"chosen": 1, "single": 3, "schemes": 3, "inside": 3}
+"""The dearer parts take every third problem."""
+_MOST_INSIDE = 8
+"""Columns, for the classes inside the model of a step, where each column has a regression."""
 _SINGLE = ["factored", *APPROXIMATORS]
 _CLEARLY = 0.05
 """Standard deviations of the logged returns. A share of a smaller gap is noise, as is a smaller loss."""
@@ -67,7 +69,7 @@ def trial(seed: int, parts: str) -> dict:
     others = {}
     if "single" in parts:
         others |= {name: nq.FactoredModel() if name == "factored" else approximator(name) for name in _SINGLE}
-    if "inside" in parts:
+    if "inside" in parts and len(problem.state) <= _MOST_INSIDE:
         others |= {f"{name}, inside": nq.FactoredModel(approximator(name)) for name in APPROXIMATORS}
     for name, kind in others.items():
         scored(name, lambda kind=kind: nq.NFQI(kind, **settings).fit(data))

@@ -117,16 +117,18 @@ def _summary(fits: pd.DataFrame) -> pd.Series:
             "coverage": pair(mean("coverage"), ".0%"),
             "lcb": pair(mean("lcb"), ".3f"),
             "keep": pair(mean("keep"), ".3f"),
-            "chose the GP": (fits["class"] == "GaussianProcess").sum(),
+            "stacks": (fits["class"] == "Stack").sum(),
             "seconds": round(fits["seconds"].mean()),
         }
     )
 
 
 @study_command
-def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
+@click.option("--only", multiple=True, help="A learner, such as recipe. By default, all.")
+def main(first_seed: int, share: float, jobs: int, folder: Path, only: tuple[str, ...]) -> None:
     """The exact value of `choose_model`'s policy on the clinical problems, beside its variants and peers."""
-    fits = pd.DataFrame(run(trial, tasks(first_seed, share), folder / "policies.jsonl", jobs))
+    wanted = [task for task in tasks(first_seed, share) if task["learner"] in only or not only]
+    fits = pd.DataFrame(run(trial, wanted, folder / "policies.jsonl", jobs))
     table = fits.groupby(["name", "episodes", "learner"]).apply(_summary).reset_index()
     click.echo(table.to_markdown(index=False, disable_numparse=True))
 

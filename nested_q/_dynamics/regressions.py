@@ -52,7 +52,7 @@ class Regressions:
         self, inputs: Array, actions: Codes, groups: Codes, predict: Callable[[int, int, Tensor], Tensor]
     ) -> Iterator[tuple[int, Array]]:
         """For each quantity, the (..., row) sums of its components' (..., state, action) predictions."""
-        first, places = distinct_rows(torch.as_tensor(np.c_[inputs, groups]))
+        first, places = distinct_rows(torch.as_tensor(np.c_[inputs, groups], device="cpu"))
         parts: list[Any] = []
         for component in np.flatnonzero(self._membership[np.unique(groups)].any(0)).tolist():
             is_member = self._membership[groups[first], component]

@@ -67,28 +67,37 @@ class Sampler:
         shape = len(kinds), scenarios, 1 + columns
         return ((self._rng.random(shape).argsort(1) + self._rng.random(shape)) / scenarios)[places]
 
-    def _examined(self, states: Array, actions: Codes, groups: Codes, pairs: Codes) -> tuple[Array, ...]:
-        """A next state, its chance, the reward with the control variate, and the draws' deviations."""
-        uniform, parts = self._uniform(pairs, _SCENARIOS, states.shape[1]), []
+    def _step(
+        self,
+        states: Array,
+        actions: Codes,
+        groups: Codes,
+        pairs: Codes,
+        scenarios: int,
+        *,
+        by_draw: bool = False,
+    ) -> tuple[Array, ...]:
+        """A next state, its chance, the reward with the control variate, and the draws' deviations or 0."""
+        uniform, parts = self._uniform(pairs, scenarios, states.shape[1]), []
         for rows in chunks(len(states)):
             forecast, following, rewards, continues = self._simulator(
                 states[rows], actions[rows], groups[rows], uniform[rows]
             )
-            values = self._best(np.concatenate(following), groups[rows].repeat(_SCENARIOS))[1]
-            values = self._gamma * values.reshape(continues.shape)
-            rewards += (continues * values).mean(1) - (continues * values)[:, 0]
-            deviations = self._simulator.model.deviations(forecast, values)
+            if scenarios > 1:
+                values = self._best(np.concatenate(following), groups[rows].repeat(scenarios))[1]
+                values = self._gamma * values.reshape(continues.shape)
+                rewards += (continues * values).mean(1) - (continues * values)[:, 0]
+            deviations = (
+                self._simulator.model.deviations(forecast, values) if by_draw else 0 * rewards[:, None]
+            )
             parts.append((following[:, 0], continues[:, 0], rewards, deviations))
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
-
-    def _sampled(self, states: Array, actions: Codes, groups: Codes, pairs: Codes) -> tuple[Array, ...]:
-        outcomes = self._simulator(states, actions, groups, self._uniform(pairs, 1, states.shape[1]))
-        return outcomes.next_states[:, 0], outcomes.continues[:, 0], outcomes.rewards
 
     def _follow(self, states: Array, groups: Codes, pairs: Codes, continues: Array, rewards: Array) -> None:
         """In place. The draws' deviations are costly, so one random step of each row stands for all."""
         probed, live = self._rng.integers(1, self._steps, pairs.max() + 1)[pairs], np.arange(len(states))
         weights, probes, actions = np.zeros(len(states)), states.copy(), 0 * pairs
+        scenarios = max(1, _SCENARIOS // (self._steps - 1))
         for step in range(1, self._steps):
             live = live[(continues[live] > 1e-3) & ~self._simulator.is_outside(states[live], groups[live])]
             if not len(live):
@@ -97,10 +106,12 @@ class Sampler:
             continues[live] *= self._gamma
             probes[live[due]], actions[live[due]] = states[live[due]], taken[due]
             weights[live[due]] = (self._steps - 1) * continues[live[due]]
-            states[live], goes_on, earned = self._sampled(states[live], taken, groups[live], pairs[live])
+            states[live], goes_on, earned, _ = self._step(
+                states[live], taken, groups[live], pairs[live], scenarios
+            )
             rewards[live] += (continues[live] * earned)[:, None]
             continues[live] *= goes_on
-        rewards += weights[:, None] * self._examined(probes, actions, groups, pairs)[3]
+        rewards += weights[:, None] * self._step(probes, actions, groups, pairs, _SCENARIOS, by_draw=True)[3]
 
     def rows(self, visited: Visited, like: Rows, *, rough: bool = False) -> Rows:
         """With `rough`, there are no values yet, and so all draws have one reward."""
@@ -111,10 +122,10 @@ class Sampler:
         ranks = np.where(is_permitted, chances, 2).argsort(1).argsort(1)
         pairs, actions = np.nonzero(is_permitted & (ranks < _TRIED))
         states, groups, subjects = visited.at(pairs)
-        following, continues, rewards, *deviations = (self._sampled if rough else self._examined)(
-            states, actions, groups, pairs
+        following, continues, earned, deviations = self._step(
+            states, actions, groups, pairs, 1 if rough else _SCENARIOS, by_draw=not rough
         )
-        rewards = sum(deviations, rewards[:, None])
+        rewards = earned[:, None] + deviations
         if self._steps > 1:
             self._follow(following, groups, pairs, continues, rewards)
         rows = Rows(

@@ -12,9 +12,9 @@ class Tuning:
     """The slope of a column's next value on its own, given all others, below which it is mere measurement."""
     usual_bend: float = 0.5**2
     """The variance of a factor's bends in an ending's log odds. It shrinks as the factors grow in number."""
-    steps: int = 2
-    """That a simulated row spans. With three, the noise cost 3 points of the gap. With one, the regression's
-    errors in the best action added up to a posterior deviation on "two doses"."""
+    steps: int = 3
+    """That a simulated row spans. With fewer, the regression's errors in the best action added up to a
+    posterior deviation on "two doses"."""
 
     # Set on the ward.
     concentration: float = 2.0
