@@ -12,7 +12,7 @@ from .._fqi.rows import Rows
 from .._utils.arrays import Array, Codes
 from .simulator import Simulator
 
-_TRIED = 4
+TRIED = 4
 """Actions in a state. They share their random numbers, so that contrasts are measured in pairs."""
 _SCENARIOS, _FEWEST_STATES, _MOST_STATES, _FEWEST_OF_GROUP = 8, 600, 2000, 30
 """They keep the time of a fit near that of a direct one."""
@@ -120,7 +120,7 @@ class Sampler:
             chances[np.arange(len(chances)), self._best(visited.states, visited.groups)[0]] = 0
         is_permitted = self._q.permitted(visited.states, visited.groups)
         ranks = np.where(is_permitted, chances, 2).argsort(1).argsort(1)
-        pairs, actions = np.nonzero(is_permitted & (ranks < _TRIED))
+        pairs, actions = np.nonzero(is_permitted & (ranks < TRIED))
         states, groups, subjects = visited.at(pairs)
         following, continues, earned, deviations = self._step(
             states, actions, groups, pairs, 1 if rough else _SCENARIOS, by_draw=not rough

@@ -29,7 +29,7 @@ from .factored import FactoredModel
 from .held_out import held_out_errors
 from .representation import Steps
 from .rollouts import Rollouts
-from .simulated import Sampler, logged_states
+from .simulated import TRIED, Sampler, logged_states
 from .simulator import Simulator
 from .step import StepModel
 from .table import Table
@@ -210,7 +210,7 @@ class Explored(Source):
         if must_end or (rounds[-1]["converged"] and len(self._added) >= _ROUNDS_KEPT):
             return choose(np.array(self._totals), [record["converged"] for record in rounds])
         members = [np.flatnonzero(visited.groups == group) for group in np.unique(visited.groups)]
-        each = math.ceil(_ROLLED_ROWS / len(members) / min(4, q.supported.shape[1]))
+        each = math.ceil(_ROLLED_ROWS / len(members) / min(TRIED, q.supported.shape[1]))
         visited = visited.at(np.concatenate([self.rng.permutation(own)[:each] for own in members]))
         steps = int(np.clip(_LOOKAHEAD * self.setup.horizon, 1, _MAX_LOOKAHEAD))
         rows = Sampler(self._simulator, q, self.setup.gamma, self.rng, steps).rows(
@@ -221,16 +221,18 @@ class Explored(Source):
         return None
 
 
-def _regression(settings: Mapping[str, Any]) -> tuple[Approximator, bool] | None:
+def step_regression(settings: Mapping[str, Any]) -> tuple[Approximator, bool] | None:
     """That of the model of a step, if the settings ask for one, and whether the user chose it."""
     if isinstance(approximator := settings["approximator"], FactoredModel):
+        if settings["dynamics"] is not None:
+            raise ValueError("FactoredModel learns the dynamics itself. Use dynamics=None.")
         return approximator.regression_class, approximator.regression is not None
     return None if settings["dynamics"] is None else (as_approximator(settings["dynamics"], "dynamics"), True)
 
 
 def source_of(settings: Mapping[str, Any], setup: Setup, phase: Phase, rng: np.random.Generator) -> Source:
     """The one place where settings become a source."""
-    if setup.rows is not None or not (wanted := _regression(settings)):
+    if setup.rows is not None or not (wanted := step_regression(settings)):
         return Source(setup, phase, rng)
     # A phase that adds to earlier ones reads the nested model of all groups.
     (regression, is_plain), q = wanted, setup.zero
@@ -266,7 +268,7 @@ def source_of(settings: Mapping[str, Any], setup: Setup, phase: Phase, rng: np.r
 
 def rows_of_stage(settings: Mapping[str, Any], setup: Setup, q: QFunction, rng: np.random.Generator) -> Rows:
     """Of all groups, where `setup` has one stage and `q` the later ones. A stage has a model of its own."""
-    if not (_regression(settings) and setup.gamma and setup.logged_rows().continues.any()):
+    if not (step_regression(settings) and setup.gamma and setup.logged_rows().continues.any()):
         return setup.logged_rows()
     last_to_fit = {group: phase for phase in setup.phases for group in phase.fitted_as}
     parts = [setup.logged_rows()] if settings["dynamics"] is not None else []

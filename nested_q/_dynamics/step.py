@@ -230,8 +230,8 @@ class StepModel:
         inputs = self._reward_inputs(situations, forecast.centres)
         slopes = np.zeros((len(inputs), width := inputs.shape[1] - len(self._ahead)))
         for rewards, shares in zip(self._rewards, forecast.shares, strict=False):
-            for _, own in rewards.deviations(inputs, *situations[1:]):
-                total += shares[:, None] * own
+            for _, deviations in rewards.deviations(inputs, *situations[1:]):
+                total += shares[:, None] * deviations
                 rows = np.flatnonzero(shares > 1e-3)
                 own = rewards.slopes(inputs[rows], *situations.at(rows)[1:], width)
                 slopes[np.ix_(rows, self._ahead)] += shares[rows, None] * own

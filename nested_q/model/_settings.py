@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dynamics.factored import FactoredModel
+from .._dynamics.sources import step_regression
 from .._fqi.backups import MAXIMA, Maximum
 from .._fqi.schemes import BORROWING, SCHEMES
 from .._fqi.stages import rows_of
@@ -69,12 +69,7 @@ def checked_data(data: Transitions, settings: Mapping[str, Any]) -> Transitions:
 
 def check_settings(settings: Mapping[str, Any]) -> None:
     as_approximator(settings["approximator"])
-    if settings["dynamics"] is not None:
-        as_approximator(settings["dynamics"], "dynamics")
-    if isinstance(settings["approximator"], FactoredModel):
-        as_approximator(settings["approximator"].regression_class)
-        if settings["dynamics"] is not None:
-            raise ValueError("FactoredModel learns the dynamics itself. Use dynamics=None.")
+    step_regression(settings)
     if settings["horizon"] is not None:
         require_counts(horizon=settings["horizon"])
     if not isinstance(settings["share_stages"], bool | np.bool_):

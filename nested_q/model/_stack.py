@@ -36,7 +36,7 @@ class Stack(Approximator):
         self.members = members
         self.weights = weights
 
-    def _classes(self) -> list[Approximator]:
+    def classes(self) -> list[Approximator]:
         if not (isinstance(self.members, Mapping) and isinstance(self.weights, Mapping) and self.members):
             raise ValueError("A Stack takes its members and their weights by name, as two dictionaries.")
         if set(self.members) != set(self.weights):
@@ -49,19 +49,19 @@ class Stack(Approximator):
 
     @property
     def takes_factors(self) -> bool:  # type: ignore[override]
-        return all(member.takes_factors for member in self._classes())
+        return all(member.takes_factors for member in self.classes())
 
     @property
     def ignores_background(self) -> bool:
-        if len(kinds := {member.ignores_background for member in self._classes()}) > 1:
+        if len(kinds := {member.ignores_background for member in self.classes()}) > 1:
             raise ValueError("The members of a Stack must all treat the groups as exchangeable, or none may.")
         return kinds.pop()
 
     def memory(self, size: Size) -> float:
-        return max(member.memory(size._replace(draws=1)) for member in self._classes())
+        return max(member.memory(size._replace(draws=1)) for member in self.classes())
 
     def describe(self) -> dict[str, dict[str, str]]:
-        total = sum(self.weights.values()) if self._classes() else 1
+        total = sum(self.weights.values()) if self.classes() else 1
         return {"Weights": {name: f"{weight / total:.2f}" for name, weight in self.weights.items()}}
 
     def owners(self, n_draws: int) -> Codes:
@@ -100,7 +100,7 @@ class Stack(Approximator):
 
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._owners = state["owners"]
-        self._fits = {place: clone(self._classes()[place]) for place in self._owners.unique().tolist()}
+        self._fits = {place: clone(self.classes()[place]) for place in self._owners.unique().tolist()}
         for place, fit in self._fits.items():
             fit.set_state(
                 {name.partition("/")[2]: one for name, one in state.items() if name.startswith(f"{place}/")}

@@ -11,10 +11,13 @@ import pandas as pd
 from ..approximators._coding import Column
 from ..errors import DataError, FitWarning
 from ..transitions import Transitions
+from ._stack import Stack
 
 
 def require_varying_terms(approximator: Any, data: Transitions) -> None:
     """A part of the subjects may lack a rare value by chance, as a fold does, so there it only warns."""
+    for member in approximator.classes() if isinstance(approximator, Stack) else ():
+        require_varying_terms(member, data)
     approximator = getattr(approximator, "regression", approximator)
     if not isinstance(getattr(approximator, "formula", None), str):
         return
