@@ -155,10 +155,8 @@ class AdaptiveTerms(Approximator):
             counts[varies] += 1
             kept += [[*term, varies]] * (counts[varies] <= _MOST_TERMS[varies])
         if has_grown := len(kept) > len(state["terms"]):
-            state["terms"], state["varies"] = (
-                every.new_tensor(kept)[:, :4],
-                every.new_tensor(kept)[:, 4].bool(),
-            )
+            state["terms"] = every.new_tensor(kept)[:, :4]
+            state["varies"] = every.new_tensor(kept)[:, 4].bool()
             self._lay_out()
         return has_grown
 

@@ -209,10 +209,8 @@ class GivenKernel(Kernel):
         basis = solve_triangular(self._whole_root, self(self._points, inputs), upper=False).T
         further = basis[:, features.shape[1] :]
         missed = self.variance(inputs) - features.double().square().sum(1) - further.square().sum(1)
-        size, angles = (
-            (missed.clamp_min(0) / _FREQUENCIES).sqrt()[:, None],
-            basis @ self._basis["frequencies"],
-        )
+        size = (missed.clamp_min(0) / _FREQUENCIES).sqrt()[:, None]
+        angles = basis @ self._basis["frequencies"]
         parts = [part.to(features.dtype) for part in (further, size * angles.cos(), size * angles.sin())]
         return nn.functional.pad(torch.cat(parts, dim=1), (_FURTHER_POINTS - further.shape[1], 0))
 

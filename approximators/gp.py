@@ -187,10 +187,8 @@ class GaussianProcess(Approximator):
         bound = likelihood(scales)[0] - self._missed_penalty(likelihood.regression, scales)
         constants = 0.5 * (self._design.weights.clamp_min(1e-12) / (2 * math.pi)).log() - math.log(unit)
         self._state["log_marginal_likelihood"] = bound + constants.sum()
-        self._state["modal_prior"], self._state["modal_noise"] = (
-            scales.prior[0] * unit,
-            scales.noise[0] * unit,
-        )
+        self._state["modal_prior"] = scales.prior[0] * unit
+        self._state["modal_noise"] = scales.noise[0] * unit
 
     def _regression(self) -> Regression:
         features = in_spans(

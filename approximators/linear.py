@@ -176,10 +176,8 @@ class HierarchicalLinear(Approximator):
         gains = varies / np.sqrt(np.where(varies, totals, 1))
         self._state["gain"], self._state["column_mean"] = design.tensor(gains), means
         features = in_spans(self._features, inputs, 1 + columns.shape[1], design.precision)
-        self._regression, self._tuner = (
-            Regression(design, features, terms=terms),
-            ScaleTuner(self.priors, terms),
-        )
+        self._regression = Regression(design, features, terms=terms)
+        self._tuner = ScaleTuner(self.priors, terms)
 
         # Independent intercepts and slopes about a learned origin are correlated ones about any other.
         has_origin = np.array(terms.by_group)[of_columns] * bool(exchangeable)

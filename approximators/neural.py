@@ -215,10 +215,8 @@ class BayesianNeural(Approximator):
     def _trained_logits(self) -> Tensor:
         design = self._design
         weights = [self._hidden_weights(number, torch.float32) for number in range(len(self._networks))]
-        width, n_background = (
-            self.bodies * max(net.n_outputs + 32 for net in self._networks),
-            design.group_rows(0).stop,
-        )
+        width = self.bodies * max(net.n_outputs + 32 for net in self._networks)
+        n_background = design.group_rows(0).stop
         logits = [
             self._trainer.outputs(
                 weights,

@@ -64,10 +64,8 @@ class _Vector(VectorEnv):
     def __init__(self, simulator: BatchedEnv, num_envs: int, max_episode_steps: int) -> None:
         self._simulator, self.num_envs, self._max_steps = simulator, num_envs, max_episode_steps
         self.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
-        self.single_observation_space, self.single_action_space = (
-            simulator.observation_space,
-            simulator.action_space,
-        )
+        self.single_observation_space = simulator.observation_space
+        self.single_action_space = simulator.action_space
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 

@@ -60,10 +60,8 @@ def _cells_predict_better(steps: Steps, representation: Representation, cells: C
     terms = representation.linear(now)
     actions = indicators(steps.actions[rows], steps.actions.max() + 1)
     weights = least_squares(np.c_[terms, actions], following.factors)
-    by_state, targets = (
-        terms @ weights[: terms.shape[1]],
-        following.factors - actions @ weights[terms.shape[1] :],
-    )
+    by_state = terms @ weights[: terms.shape[1]]
+    targets = following.factors - actions @ weights[terms.shape[1] :]
     cells = np.unique(cells[rows], return_inverse=True)[1]
     by_cell = means(by_state, cells)[cells]
     left = pd.DataFrame(np.c_[targets - by_cell, np.ones(len(cells))])
@@ -96,10 +94,8 @@ def _sharpened(steps: Steps, representation: Representation, anchors: Anchors) -
         ]
     )
     sizes = np.bincount(cells, minlength=len(anchors.states))[:, None]
-    add_up, effects = (
-        csr_array((np.ones(len(cells)), (cells, np.arange(len(cells)))), (len(sizes), len(cells))),
-        np.zeros_like(own.factors),
-    )
+    add_up = csr_array((np.ones(len(cells)), (cells, np.arange(len(cells)))), (len(sizes), len(cells)))
+    effects = np.zeros_like(own.factors)
     for _ in range(_BACKFITS):
         weights = least_squares(terms, targets - effects[cells])
         residuals = targets - terms @ weights
@@ -126,10 +122,8 @@ def choose(steps: Steps, scaler: Scaler, centres: Array, is_plain: bool = False)
     if are_clusters:
         # A cluster has its mean in a continuous column, or its median, and a member's levels.
         is_continuous = [values is None for values in representation.values]
-        states, skewed = (
-            np.where(is_continuous, means(seen, cells), states),
-            representation.column_of_input[representation.warps[1] > 0],
-        )
+        states = np.where(is_continuous, means(seen, cells), states)
+        skewed = representation.column_of_input[representation.warps[1] > 0]
         states[:, skewed] = pd.DataFrame(seen[:, skewed]).groupby(cells).median()
     metric = np.eye(len(representation.metric)) if representation.is_reduced else representation.metric
     of_rows, coded = (cells[:n_rows], cells[n_rows:]), representation(states)

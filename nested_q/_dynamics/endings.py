@@ -56,10 +56,8 @@ class Endings:
         terms = np.concatenate(parts, axis=1, dtype=np.float32)
         blocks = np.repeat(np.arange(len(parts)), [part.shape[1] for part in parts])
         self._n_known = len(blocks) - parts[-1].shape[1]
-        self._going_on, self._ending = (
-            terms[outcomes == 0],
-            terms[outcomes > 0, : self._n_known].astype(float),
-        )
+        self._going_on = terms[outcomes == 0]
+        self._ending = terms[outcomes > 0, : self._n_known].astype(float)
         usual = [
             _USUAL_CONSTANT,
             *[tuning.IN_USE.usual_now] * (len(present) - 1),

@@ -20,10 +20,8 @@ _HELD_OUT, _SCENARIOS, _MOST_ROWS = 0.2, 32, 2000
 
 def _errors(simulator: Simulator, rows: Rows, rng: np.random.Generator) -> pd.DataFrame:
     """Of one group's rows. The baseline is the error of their own mean."""
-    shape, columns = (
-        (len(rows), _SCENARIOS, 1 + rows.states.shape[1]),
-        simulator.model.representation.scaler.columns,
-    )
+    shape = (len(rows), _SCENARIOS, 1 + rows.states.shape[1])
+    columns = simulator.model.representation.scaler.columns
     uniform = (np.arange(_SCENARIOS)[:, None] + rng.random(shape)) / _SCENARIOS
     forecast, following, rewards, _ = simulator(
         rows.states, rows.actions, rows.groups, rng.permuted(uniform, axis=1)

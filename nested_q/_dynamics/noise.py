@@ -16,10 +16,8 @@ class Noise:
     """Logged residuals, drawn whole from a pool of rows that a tree finds to be alike in their spread."""
 
     def __init__(self, features: Array, residuals: Array) -> None:
-        standard, some = (
-            residuals / (residuals.std(0) + 1e-300),
-            slice(None, None, 1 + len(features) // _MOST_ROWS),
-        )
+        standard = residuals / (residuals.std(0) + 1e-300)
+        some = slice(None, None, 1 + len(features) // _MOST_ROWS)
         tree = DecisionTreeRegressor(min_samples_leaf=_POOL, max_leaf_nodes=_MOST_POOLS, random_state=0)
         self._nodes = tree.fit(features[some], np.c_[np.abs(standard), 0 * features[:, 0]][some]).tree_
         pools = self.pools(features)

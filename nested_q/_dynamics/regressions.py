@@ -77,10 +77,8 @@ class Regressions:
 
     def slopes(self, inputs: Array, actions: Codes, groups: Codes, first: int) -> Array:
         """(row, input) the first quantity's, in the inputs from `first` on. Slight ones get a mean slope."""
-        slopes, some = (
-            np.zeros((len(inputs), inputs.shape[1] - first)),
-            slice(None, None, 1 + len(inputs) // _PROBED),
-        )
+        slopes = np.zeros((len(inputs), inputs.shape[1] - first))
+        some = slice(None, None, 1 + len(inputs) // _PROBED)
 
         def of(rows: slice, nudges: Array) -> Array:
             moved = inputs[rows, None] + np.r_[nudges, -nudges]

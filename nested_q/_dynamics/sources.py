@@ -185,10 +185,8 @@ class Explored(Source):
 
     def __init__(self, setup: Setup, phase: Phase, rng: np.random.Generator, simulator: Simulator) -> None:
         super().__init__(setup, phase, rng)
-        self._simulator, self._rollouts = (
-            simulator,
-            Rollouts(simulator, setup.data, phase, setup.horizon, rng),
-        )
+        self._simulator = simulator
+        self._rollouts = Rollouts(simulator, setup.data, phase, setup.horizon, rng)
         self._added: list[Rows] = []
         self._totals: list[Array] = []
 

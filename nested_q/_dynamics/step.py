@@ -117,10 +117,8 @@ class StepModel:
         self.noise = Noise(self._marks(logged, centres)[goes_on], (following.factors - centres)[goes_on])
 
         self._ending_rewards, kinds = np.unique(steps.rewards[~goes_on], return_inverse=True)
-        is_measured, outcomes = (
-            len(self._ending_rewards) > tuning.IN_USE.most_endings,
-            np.zeros(len(goes_on), np.int64),
-        )
+        is_measured = len(self._ending_rewards) > tuning.IN_USE.most_endings
+        outcomes = np.zeros(len(goes_on), np.int64)
         outcomes[~goes_on] = 1 + kinds * (not is_measured)
         parents, n_columns = self._parents(logged), now.codes.shape[1]
         actions = range(n_columns, n_columns + len(design.action_columns))
@@ -191,10 +189,8 @@ class StepModel:
         return situations.state.factors + means[:, :-1], means[:, -1].clip(0)
 
     def _reward_inputs(self, situations: Situations, centres: Array) -> Array:
-        ahead, chances = (
-            centres @ self.representation.factor_regressors,
-            self.levels.chances(self._parents(situations)),
-        )
+        ahead = centres @ self.representation.factor_regressors
+        chances = self.levels.chances(self._parents(situations))
         for column in self.levels.trees:
             ahead += chances[column] @ self.representation.level_regressors[column]
         return np.c_[self.representation.regressors(situations.state), ahead[:, self._ahead]]

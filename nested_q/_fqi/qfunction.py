@@ -83,10 +83,8 @@ class QFunction:
         for group in np.unique(groups).tolist() if self.phases else ():
             members = np.flatnonzero(groups == group)
             for chunk in chunks(len(members)):
-                inputs, rows = (
-                    self.inputs(states[members[chunk]], groups[members[chunk]]),
-                    torch.as_tensor(members[chunk], device=self.device),
-                )
+                inputs = self.inputs(states[members[chunk]], groups[members[chunk]])
+                rows = torch.as_tensor(members[chunk], device=self.device)
                 for phase, approximator in self.phases:
                     for component in phase.components_of.get(group, ()):
                         q[:, rows] += approximator.predict(inputs, component).to(dtype)

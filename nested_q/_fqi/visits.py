@@ -94,10 +94,8 @@ def visits(
     totals, running = near @ (members @ logged.weights), counts.copy()
     for _ in range(most_steps - 1):
         by_row = logged.weights * (members.T @ (near.T @ (running / totals)))
-        running[: len(start)], running[len(start) :] = (
-            0,
-            np.reshape(discounts, (-1, 1)) * by_row[logged.continues],
-        )
+        running[: len(start)] = 0
+        running[len(start) :] = np.reshape(discounts, (-1, 1)) * by_row[logged.continues]
         counts += running
         if running.sum(0).mean() < _NEGLIGIBLE:
             return Visits(counts, True)

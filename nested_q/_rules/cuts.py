@@ -123,10 +123,8 @@ def _sets(codes: Codes, states: Array, values: Array, most: int) -> Iterator[Cod
     yield np.flatnonzero(totals[:, first] > totals[:, second])
     yield from np.argsort(-sizes, kind="stable")[: most // 2, None]
     # An earlier split also parts categories in which the other columns matter differently.
-    gains, halves = (
-        values - values.mean(1, keepdims=True),
-        np.c_[codes >= 0, states > np.median(states, axis=0)],
-    )
+    gains = values - values.mean(1, keepdims=True)
+    halves = np.c_[codes >= 0, states > np.median(states, axis=0)]
     profiles: Array = np.hstack([means(gains * (half[:, None] - 0.5), codes) for half in halves.T])
     profiles -= np.average(profiles, axis=0, weights=sizes)
     order = np.argsort(

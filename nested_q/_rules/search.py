@@ -54,10 +54,8 @@ def _best_cuts(cuts: list[Cut], states: Array, values: Array, fewest: int, looks
     """Each column's best, if it is worth a split, from the best column down."""
     if not cuts:
         return []
-    sides, gains = (
-        np.column_stack([cut.holds(states) for cut in cuts]).astype(np.float32),
-        values.astype(np.float32),
-    )
+    sides = np.column_stack([cut.holds(states) for cut in cuts]).astype(np.float32)
+    gains = values.astype(np.float32)
     sizes, sums, total = sides.sum(0), sides.T @ gains, gains.sum(0)
     halves = [(sizes, sums), (len(sides) - sizes, total - sums)]
     worth = [own.max(1) for _, own in halves]

@@ -142,10 +142,8 @@ class StateColumn:
             )
 
         seen = self.parse(cells[is_seen])
-        pooled, own = (
-            typical(seen),
-            pd.Series(seen).groupby(groups[is_seen]).agg(lambda v: typical(v.to_numpy())),
-        )
+        pooled = typical(seen)
+        own = pd.Series(seen).groupby(groups[is_seen]).agg(lambda v: typical(v.to_numpy()))
         if empty := [label for group, label in enumerate(group_labels) if group not in own.index]:
             warnings.warn(
                 f"Column {self.name!r} is empty in every row of group {listed(empty)}, and is filled there "

@@ -211,11 +211,9 @@ def predict(
 
     model = nq.load(model_file, device)
     fit = fitted(model)
-    columns, text, protocol = (
-        [*fit.schema.sources, *fit.schema.grouping.names],
-        fit.schema.text_columns,
-        fit.schema.protocol,
-    )
+    columns = [*fit.schema.sources, *fit.schema.grouping.names]
+    text = fit.schema.text_columns
+    protocol = fit.schema.protocol
     keys = [*protocol.episode, protocol.time]
     if is_designed := len(fit.schema.own_columns) < len(fit.schema.columns) or protocol.carries:
         text += [

@@ -180,10 +180,8 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     ):
         del roles["background"]  # It belongs to another column.
     if not isinstance(given["background"], dict):
-        typed, groups = (
-            as_list(given["background"] or ()),
-            as_list(given["group"] or roles.get("group") or ()),
-        )
+        typed = as_list(given["background"] or ())
+        groups = as_list(given["group"] or roles.get("group") or ())
         # Without a group column, the label is left for `from_frame` to refuse.
         given["background"] = _backgrounds(typed, frame, groups) if typed and groups else typed or None
     options: dict[str, Any] = {

@@ -161,12 +161,10 @@ class Deferring(Series):
     """
 
     def __init__(self, settings: Settings, data: Transitions, clock: Clock | None) -> None:
-        self._settings, self._data, self._clock, self._ratios = (
-            settings,
-            data,
-            clock,
-            list(_gain.CAUTIOUS_RATIOS),
-        )
+        self._settings = settings
+        self._data = data
+        self._clock = clock
+        self._ratios = list(_gain.CAUTIOUS_RATIOS)
         super().__init__(_one_fit(settings, data, clock, None))
         self._latest = self._part
 

@@ -73,17 +73,13 @@ def _tree_for_its_own_visits(
     places, rows, losses = places_of(np.r_[here.q, there.q][:, None]), data.usable, there.losses
     logged = Logged(places[: len(data)][rows], data.actions[rows], continues[rows], weights[rows, None])
     start = (weights[data.starts] / weights[data.starts].sum())[:, None]
-    steps, discounts = (
-        math.ceil(_HORIZONS * effective_horizon(data, gamma)),
-        discounts_of(data, gamma)[continues],
-    )
+    steps = math.ceil(_HORIZONS * effective_horizon(data, gamma))
+    discounts = discounts_of(data, gamma)[continues]
     shares, found = np.r_[weights[data.starts], weights[continues]], []
     shares /= shares.sum()
     for _ in range(_ROUNDS):
-        tree, named = (
-            best_tree(fit.schema.columns, there.states, -losses * shares[:, None], depth, log),
-            np.zeros(len(shares), int),
-        )
+        tree = best_tree(fit.schema.columns, there.states, -losses * shares[:, None], depth, log)
+        named = np.zeros(len(shares), int)
         for path, action in tree:
             named[Leaf(group, 0, path, action).holds(there.states)] = action
         counts = visits(start, places[len(data) :], there.taken(named), logged, discounts, steps).counts[:, 0]

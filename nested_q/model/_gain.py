@@ -30,10 +30,8 @@ def by_group(q: QFunction, data: Transitions, gamma: float) -> Array:
     )
     for chunk in chunks(len(sample)):
         states, groups = data.states[sample[chunk]], data.groups[sample[chunk]]
-        draws, usual = (
-            q(states, groups).cpu().numpy(),
-            q.usual_care(states, groups).propensities * q.supported[groups],
-        )
+        draws = q(states, groups).cpu().numpy()
+        usual = q.usual_care(states, groups).propensities * q.supported[groups]
         best = np.where(q.allowed(states, groups), draws.mean(0), -np.inf).argmax(1)
         change = np.eye(draws.shape[2])[best] - usual / usual.sum(1, keepdims=True)
         np.add.at(

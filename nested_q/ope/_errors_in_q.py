@@ -112,10 +112,8 @@ def fading(panel: Panel, fit: Fit, weights: Array) -> Array:
     """
     earlier, (owed, centred) = np.zeros(len(weights) + 1), np.zeros((2, len(weights)))
     for left, rows in zip(range(len(panel.by_step), 0, -1), panel.by_step, strict=True):
-        owed[rows], known = (
-            earlier[rows] / left,
-            np.c_[np.ones(len(rows)), standardized(fit.values[rows, None])],
-        )
+        owed[rows] = earlier[rows] / left
+        known = np.c_[np.ones(len(rows)), standardized(fit.values[rows, None])]
         earlier[rows + 1] += (earlier[rows] - owed[rows] + fit.advantages[rows]) * panel.has_next[rows]
         centred[rows] = owed[rows] - known @ np.linalg.lstsq(known, owed[rows])[0]
     shares = centred * panel.sizes * (panel.completions > 0) / fit.noise**2

@@ -24,10 +24,8 @@ _LEARNING_RATE = 0.03
 
 def neural_potential(train: Log, episodes: Episodes, rng: np.random.Generator) -> Model:
     """It starts at 0, and stops where the variance on a fifth of the episodes is lowest."""
-    scaler, (plain, multiples) = (
-        Scaler.learn(train.data.schema.columns, train.data.states),
-        shaping_terms(train, episodes),
-    )
+    scaler = Scaler.learn(train.data.schema.columns, train.data.states)
+    plain, multiples = shaping_terms(train, episodes)
     unit, spread = float(np.sqrt(np.mean(episodes.returns**2))), plain.std() or 1.0
 
     def tensor(values: Array) -> Tensor:

@@ -120,10 +120,8 @@ class _Rarities(NamedTuple):
     def of(cls, panel: Panel, choices: Choices) -> _Rarities:
         rarities = choices.policy / choices.usual.clip(1e-12)
         wanted = np.column_stack([(choices.policy * (rarities > least)).sum(1) for least in _RARITIES])
-        found, is_avoided = (
-            panel.taken(rarities)[:, None] > _RARITIES,
-            _AVOIDED * rarities.shape[1] <= _RARITIES,
-        )
+        found = panel.taken(rarities)[:, None] > _RARITIES
+        is_avoided = _AVOIDED * rarities.shape[1] <= _RARITIES
         return cls(wanted, found, wanted * (1 - found.sum(0) / _FEW_ROWS).clip(0) * is_avoided)
 
 

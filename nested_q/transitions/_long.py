@@ -47,13 +47,11 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     _check_episodes(frame, roles, levels | {roles.subject: subjects}, terminals, is_later, key_names)
     if repeats := _weights.repeats(frame, kinds, episodes):
         rows, copies = repeats
-        frame, when, order, groups, terminals = (
-            frame.iloc[rows],
-            when[rows],
-            order[rows],
-            groups[rows],
-            terminals[rows],
-        )
+        frame = frame.iloc[rows]
+        when = when[rows]
+        order = order[rows]
+        groups = groups[rows]
+        terminals = terminals[rows]
         episodes, subjects = (
             episode_codes([pd.Series(x[rows]), pd.Series(copies)]) for x in (episodes, subjects)
         )
