@@ -35,7 +35,9 @@ _CHANCES_PER_COLUMN = 6
 def shaped(values: Tensor, shapes: Tensor) -> Tensor:
     """Each column of the (row, column) values in its own shape."""
     centres = values.new_tensor([0, 0, *_CUTS, *_BENDS, *_BENDS])[shapes]
-    kinds = torch.bucketize(shapes, shapes.new_tensor([0, 1, 1 + len(_CUTS), _N_SHAPES - 1 - len(_BENDS)]))
+    kinds = torch.bucketize(
+        shapes.contiguous(), shapes.new_tensor([0, 1, 1 + len(_CUTS), _N_SHAPES - 1 - len(_BENDS)])
+    )
     curves = (
         torch.ones_like,
         lambda own: own.clamp(-REACH, REACH),

@@ -24,12 +24,14 @@ _PROBED = 100
 
 
 class Regressions:
-    def __init__(self, kind: Approximator, design: Design, targets: Array, rng: np.random.Generator) -> None:
-        """`targets` is (row, quantity). A constant is exact as it is, and gets no regression."""
+    def __init__(
+        self, kind: Approximator, design: Design, targets: Array, unit: float, rng: np.random.Generator
+    ) -> None:
+        """`targets` is (row, quantity). One that is constant, in that unit, needs no regression."""
         self._centres, self.spreads = targets.mean(0), targets.std(0)
         self._membership, self._shape = design.membership, (design.n_draws, design.n_actions)
         self._device, self._fits = design.inputs.device, {}
-        for quantity in np.flatnonzero(self.spreads > 1e-9 * np.abs(targets).max(0, initial=1e-3)).tolist():
+        for quantity in np.flatnonzero(self.spreads > 1e-12 * unit).tolist():
             fit, left = clone(kind), design.tensor(targets[:, quantity] - self._centres[quantity])
             fit.prepare(design, rng)
             refits = 1 if fit.refits_exactly else _REFITS

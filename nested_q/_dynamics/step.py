@@ -102,14 +102,11 @@ class StepModel:
         logged, self._rng = Situations(now, steps.actions, steps.groups), rng
         self._features = Features(representation, now, design.action_columns, design.counts.shape, rng)
 
-        def regressed(rows: Flags, inputs: Array, targets: Array) -> Regressions:
+        def regressed(rows: Flags, inputs: Array, targets: Array, unit: float = 1.0) -> Regressions:
             own = replace(design.at(np.flatnonzero(rows)), inputs=design.tensor(inputs[rows]))
-            coding = (
-                design.coding
-                if representation.is_plain and own.inputs.shape[1:] == design.inputs.shape[1:]
-                else None
-            )
-            return Regressions(regression, replace(own, coding=coding), targets[rows], rng)
+            has_own_columns = representation.is_plain and inputs.shape[1] == design.inputs.shape[1]
+            coding = design.coding if has_own_columns else None
+            return Regressions(regression, replace(own, coding=coding), targets[rows], unit, rng)
 
         inputs, changes = representation.regressors(now), following.factors - now.factors
         self._moves = regressed(goes_on, inputs, np.c_[changes, steps.discounts])
@@ -137,11 +134,11 @@ class StepModel:
         by_moves = representation.factor_regressors[self._moves.spreads[:-1] > 1e-9].any(0)
         self._ahead = np.flatnonzero(np.any([by_moves, *by_trees], axis=0) & regression.takes_more_inputs)
         """The regressors whose next values the rewards read."""
-        inputs = self._reward_inputs(logged, centres)
+        inputs, largest = self._reward_inputs(logged, centres), np.abs(steps.rewards).max()
         measured = [goes_on, ~goes_on] if is_measured else [goes_on]
         self._schedules = [self._schedule(now.codes[rows], steps.rewards[rows]) for rows in measured]
         self._rewards = [
-            regressed(rows, inputs, (steps.rewards - _scheduled(schedule, now.codes))[:, None])
+            regressed(rows, inputs, (steps.rewards - _scheduled(schedule, now.codes))[:, None], largest)
             for rows, schedule in zip(measured, self._schedules, strict=True)
         ]
         self._ending_rewards = self._ending_rewards[:0] if is_measured else self._ending_rewards

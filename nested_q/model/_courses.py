@@ -144,13 +144,16 @@ class Stacking(Series):
         return replace(first, phases=phases, stages=stages, n_draws=len(owners))
 
     def _after(self, finished: Course | None) -> Course | None:
+        if finished:
+            self._members[self._place] = finished.q
         if not len(waiting := np.setdiff1d(self._owners, list(self._members))):
             self.q = self._merged(self._members)
             return None
-        self._name, member = list(self._stack.members.items())[place := int(waiting[0])]
-        own = {"approximator": member, "draws": max(_FEWEST_DRAWS, int((self._owners == place).sum()))}
+        self._place: int = int(waiting[0])
+        self._name, member = list(self._stack.members.items())[self._place]
+        own = {"approximator": member, "draws": max(_FEWEST_DRAWS, int((self._owners == self._place).sum()))}
         course = _one_fit({**self._settings, **own}, self._data, self._clock, self._zero.support)
-        self.q = self._members[place] = course.q
+        self.q = course.q
         return course
 
 

@@ -133,3 +133,10 @@ def test_earlier_steps_tell_what_the_last_action_does_to_a_final_outcome():
     states = pd.DataFrame({"x": 0.0, "z": [-1.5, -0.5, 0.1, 0.5, 1.5]})
     for stage in (10, 12):
         assert model.predict(states, stage=stage).tolist() == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("unit", [1e-14, 1e9])
+def test_the_unit_of_the_reward_changes_nothing(unit):
+    table = log(n=100)
+    plain, scaled = (fitted(SOURCES["simulated"], table.assign(r=table.r * one)) for one in (1, unit))
+    assert contrast(scaled) / unit == pytest.approx(contrast(plain), rel=1e-3)

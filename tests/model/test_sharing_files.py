@@ -17,6 +17,7 @@ MODELS = {
     **{name: nq.NFQI(one, support=True) for name, one in QUICK.items()},
     "formula": nq.NFQI(HierarchicalLinear(formula="bs(age, df=4) + level")),
     "basis": nq.NFQI(HierarchicalLinear(SplineTransformer(knots="quantile"))),
+    "stack": nq.NFQI(nq.Stack({"a": nq.FactoredModel(QUICK["gp"]), "b": QUICK["forest"]}, {"a": 1, "b": 1})),
     "factored rule": nq.NFQI(nq.FactoredModel(), support=True, rule_depth=2),
     "stages": nq.NFQI(QUICK["gp"], horizon=3),
 }

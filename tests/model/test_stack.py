@@ -73,3 +73,13 @@ def test_a_fit_that_defers_resumes_from_any_member_to_the_same_draws(tmp_path, m
 def test_a_bad_stack_is_refused(members, weights, message):
     with pytest.raises(ValueError, match=message):
         nq.NFQI(nq.Stack(members, weights)).fit(trial(FRAME))
+
+
+def test_a_stack_can_be_a_member(tmp_path):
+    members = {"inner": stack().approximator, "flat": HierarchicalLinear(formula="1")}
+    model = nq.NFQI(nq.Stack(members, {"inner": 3, "flat": 1}), gamma=0.5, draws=64).fit(trial(FRAME))
+    model.save(tmp_path / "stack.nq")
+    draws = nq.load(tmp_path / "stack.nq").posterior(FRAME).draws
+    assert_allclose(
+        draws[model.approximator.owners(64) == 0], stack(draws=48).fit(trial(FRAME)).posterior(FRAME).draws
+    )
