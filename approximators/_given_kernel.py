@@ -50,16 +50,21 @@ class GivenKernel(Kernel):
     starts_near_mode = False
 
     def __init__(self, given: gpytorch.kernels.Kernel, states: Tensor, seed: int = 0) -> None:
-        self.module = working_copy(given, states.device, states.dtype)
+        self.module = working_copy(given, states.dtype)
         self._reference, self._unit = states[:_REFERENCE_STATES], states.new_ones(())
         self._basis: dict[str, Tensor] = {}
-        few = states[:3]
-        with torch.no_grad(), seeded(seed, states.device), blaming("kernel", states.shape[1]):
+        few = states[:3].cpu()
+        with torch.no_grad(), seeded(seed), blaming("kernel", states.shape[1]):
             shape = self.module(few, few[:1]).to_dense().shape
         if shape != (len(few), 1):
             raise ValueError(
                 "kernel must give one number for a pair of states: no batch_shape, tasks or gradients."
             )
+        self.module.to(states.device)
+        for _, _, prior, *_ in self.module.named_priors():
+            # A log-normal prior, among others, keeps copies of its parameters, which `to` leaves behind.
+            prior.load_state_dict(prior.state_dict())
+        self._forget()
 
     @classmethod
     def start(cls, given: gpytorch.kernels.Kernel, states: Tensor, rng: np.random.Generator) -> GivenKernel:

@@ -53,8 +53,9 @@ class GivenNetwork:
     def __init__(self, given: nn.Module, n_inputs: int, n_outputs: int, device: torch.device) -> None:
         is_double = any(tensor.dtype == torch.float64 for tensor in given.parameters())
         self._dtype = torch.float64 if is_double else torch.float32
-        self._module = working_copy(given, device, self._dtype)
-        self.width, self.n_outputs = self._checked_width(n_inputs, device), n_outputs
+        self._module = working_copy(given, self._dtype)
+        self.width, self.n_outputs = self._checked_width(n_inputs), n_outputs
+        self._module.to(device)
         self._priors = {
             name: _prior(name, parameter)
             for name, parameter in self._module.named_parameters()
@@ -65,10 +66,10 @@ class GivenNetwork:
             (self.width + 1) * n_outputs,
         ]
 
-    def _checked_width(self, n_inputs: int, device: torch.device) -> int:
+    def _checked_width(self, n_inputs: int) -> int:
         """The first call also gives lazy layers their shapes."""
-        with torch.no_grad(), seeded(0, device), blaming("network", n_inputs):
-            rows = torch.randn(10, n_inputs, dtype=self._dtype, device=device)
+        with torch.no_grad(), seeded(0), blaming("network", n_inputs):
+            rows = torch.randn(10, n_inputs, dtype=self._dtype, device="cpu")
             output, among_others = self._module(rows[:7].clone()), self._module(rows.flip(0))
         if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 7 or not output.shape[1]:
             found = tuple(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"

@@ -16,19 +16,19 @@ def copy_module(module: nn.Module) -> nn.Module:
     return deepcopy(module, {id(buffer): nn.UninitializedBuffer() for buffer in lazy})
 
 
-def working_copy(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """In evaluation mode, where a row's output depends neither on chance nor on the other rows."""
-    return copy_module(module).to(device, dtype).eval()
+def working_copy(module: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """In evaluation mode, where a row's output depends neither on chance nor on the other rows.
+
+    It is on the CPU, to be tried there: on a GPU, one index out of range disables CUDA for the whole process.
+    """
+    return copy_module(module).to("cpu", dtype).eval()
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Lazy modules draw their values from torch's global generators."""
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+def seeded(seed: int) -> Iterator[None]:
+    """Lazy modules draw their values from torch's global generator."""
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(seed)
         yield
 
 
