@@ -9,8 +9,9 @@ LOWEST := build/lowest
 demo: .venv/installed
 	$(BIN)/nested-q demo --report nested-q-demo.html
 
+# A GPU draws other random numbers than those that the seeded tests were written for. It has its own target.
 test: .venv/installed-extras
-	$(BIN)/python -m pytest --numprocesses 2
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest --numprocesses 2
 
 # The tests on the lowest versions that pyproject.toml states, in an environment of their own. ARGS go to pytest.
 # EXCEPT=torch takes that library from constraints.txt instead, since its floor may bring gigabytes of CUDA.
@@ -41,9 +42,11 @@ docs: .venv/installed-extras build/typed
 wheel: .venv/installed-extras
 	.ci/check-wheel
 
-gpu: .venv/installed-extras
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python -m benchmarks.speed --only gpu
+# It installs nothing, since a machine with a GPU often has its own torch and no network. PYTHON needs this
+# package, pytest, pytest-xdist, hypothesis and tabulate.
+gpu:
+	$(PYTHON) -m pytest -m cuda --numprocesses 6 $$(grep -rl --include='test_*.py' mark.cuda tests)
+	$(PYTHON) -m benchmarks.speed --only gpu
 
 notebooks: .venv/installed-extras
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._blocks import in_spans
+from ._blocks import add_at, in_spans
 from ._gaussian.cholesky import Scales
 from ._gaussian.likelihood import MarginalLikelihood
 from ._gaussian.priors import INTERCEPT_SCALE, NOISE_FLOOR, Pooling, ScalePrior
@@ -130,8 +130,8 @@ class AdaptiveTerms(Approximator):
         squares, freedom = (design.inputs.new_zeros(int(ties.max()) + 1) for _ in range(2))
         for places, means, covariances in likelihood.around(scales).tiers:
             own = places.flatten()
-            squares.index_add_(0, ties.flatten()[own], (means.flatten() * scales.prior.flatten()[own]) ** 2)
-            freedom.index_add_(0, ties.flatten()[own], 1 - covariances.diagonal(0, 1, 2).flatten())
+            add_at(squares, ties.flatten()[own], (means.flatten() * scales.prior.flatten()[own]) ** 2)
+            add_at(freedom, ties.flatten()[own], 1 - covariances.diagonal(0, 1, 2).flatten())
         residuals, rows = likelihood.residuals(scales), design.counts.sum(1)
         sums = torch.stack([own.sum() for own in (design.weights * residuals**2).split(rows.tolist())])
         sums = sums / (1 - freedom.sum() / rows.sum()).clamp_min(0.05)

@@ -9,7 +9,6 @@ import numpy as np
 import sklearn
 import torch
 from numpy.typing import NDArray
-from scipy.sparse import csr_array
 from sklearn.tree import DecisionTreeRegressor
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize, one_hot
@@ -89,6 +88,7 @@ class ForestTerm:
         _, self.clusters = np.unique(design.clusters[self.rows], return_inverse=True)
         subjects, codes = np.unique(design.subjects, return_inverse=True)
         self._subjects, self._n_subjects = codes[self.rows], len(subjects)
+        self._has_few_subjects = np.count_nonzero(np.bincount(self._subjects)) <= _FEW_SUBJECTS
         self.bootstrap = bootstrap[:, self.rows]
         self.fitted: Tensor | None = None
         self.shift: Tensor | float = 0.0
@@ -167,31 +167,21 @@ class ForestTerm:
         """`bags` lists each row's cells. A node has a value of its own only if enough subjects fill it."""
         leaves = in_spans(lambda x: by_block(self.trees.leaves(x)), inputs, inputs.shape[1], torch.int32)
         self.bags = leaves.mul_(self.n_arms).add_(self.arms[:, None].int())
-        self._filling, self._spare = self._members(~splitting), None
-        self._has_own_value = self._are_shared(self._filling)
-        if len(np.unique(self._subjects)) <= _FEW_SUBJECTS:
-            self._spare = self._members(torch.ones_like(splitting))
-            self._is_honest, self._has_own_value = self._has_own_value, self._are_shared(self._spare)
+        (self._filling, self._has_own_value), self._spare = self._members(~splitting), None
+        if self._has_few_subjects:
+            self._is_honest = self._has_own_value
+            self._spare, self._has_own_value = self._members(torch.ones_like(splitting))
 
-    def _members(self, chosen: Tensor) -> Members:
-        size = self.bags.numel()
-        starts = np.arange(0, size + 1, self.bags.shape[2], dtype=np.int32 if size < 2**31 else np.int64)
-        by_row = csr_array(
-            (chosen.flatten().cpu().numpy(), self.bags.flatten().cpu().numpy(), starts),
-            shape=(len(starts) - 1, self.hierarchy.n_nodes * self.n_arms),
+    def _members(self, chosen: Tensor) -> tuple[Members, Tensor]:
+        """With (node, arm, 1) whether enough subjects fill each cell."""
+        cells, order = self.bags.masked_select(chosen).sort(stable=True)
+        rows = torch.repeat_interleave(chosen.sum(2).flatten().int())[order]
+        every_cell = torch.arange(
+            self.hierarchy.n_nodes * self.n_arms, dtype=cells.dtype, device=cells.device
         )
-        by_cell = by_row.tocsc()
-        by_cell.eliminate_zeros()
-        rows, starts = by_cell.indices, by_cell.indptr[:-1]
-        return torch.as_tensor(rows, device=chosen.device), torch.as_tensor(starts, device=chosen.device)
-
-    def _are_shared(self, members: Members) -> Tensor:
-        """(node, arm, 1)"""
-        rows, starts = (one.cpu().numpy() for one in members)
-        cells = np.arange(len(starts)).repeat(np.diff(starts, append=len(rows)))
-        subjects = self._subjects.take(rows, mode="wrap")
+        subjects = cells.new_tensor(self._subjects).repeat(BLOCKS)[rows]
         are_shared = self.hierarchy.are_shared(cells, subjects, self.n_arms, self._n_subjects)
-        return are_shared.to(self.arms.device)[:, :, None]
+        return (rows, torch.searchsorted(cells, every_cell, out_int32=True)), are_shared[:, :, None]
 
     def _sums(self, values: Tensor, honest: bool = False) -> Tensor:
         """(node, arm, draw in block) sums over the rows that fill each tree; 0 where too few subjects do."""

@@ -35,7 +35,8 @@ def counted(subjects: Codes) -> Codes:
 def _pairs(cells: Codes, subjects: Codes) -> tuple[Codes, Codes]:
     """Each cell with each of its subjects, once, by cell."""
     width = subjects.max(initial=0) + 1
-    return np.divmod(np.unique(cells * width + subjects), width)
+    keys = np.sort(cells * width + subjects)  # np.unique hashes, which takes ten times as long.
+    return np.divmod(keys[np.diff(keys, prepend=-1) > 0], width)
 
 
 def count_subjects(cells: Codes, subjects: Codes, n_cells: int = 0) -> Codes:
@@ -45,8 +46,11 @@ def count_subjects(cells: Codes, subjects: Codes, n_cells: int = 0) -> Codes:
 
 def shared_values(values: Array, subjects: Codes) -> Array:
     """Sorted stand-ins for a column's values: those that enough subjects have, and means of the others."""
-    distinct, ranks = np.unique(values, return_inverse=True)
-    ranks, owners = _pairs(ranks, counted(subjects))
+    return _shared_values(*np.unique(values, return_inverse=True), counted(subjects))
+
+
+def _shared_values(distinct: Array, places: Codes, subjects: Codes) -> Array:
+    ranks, owners = _pairs(places, subjects)
     is_common = np.bincount(ranks) >= FEWEST_SUBJECTS
     rare = np.flatnonzero(~is_common[ranks])
     rare = rare[:: 1 + len(rare) // _MOST_POOLED]
@@ -61,7 +65,7 @@ def shared_values(values: Array, subjects: Codes) -> Array:
                 seen.clear()
         if starts := starts[:-1]:  # The last run takes what is left over.
             kept += list(np.add.reduceat(distinct[ranks[between]], starts) / np.diff([*starts, len(between)]))
-    return np.unique(kept or [values.mean()])
+    return np.unique(kept or [distinct[places].mean()])
 
 
 def blurred(values: Array, subjects: Codes) -> Array:
@@ -69,10 +73,12 @@ def blurred(values: Array, subjects: Codes) -> Array:
 
     Its extremes, quantiles and cut points may be kept. Its rows may not: they still resemble the logged ones.
     """
-    if values.ndim == 2:
-        return np.column_stack([values[:, :0], *(blurred(column, subjects) for column in values.T)])
-    shared = shared_values(values, subjects)
-    return shared[np.searchsorted((shared[1:] + shared[:-1]) / 2, values)]
+    subjects, columns = counted(subjects), np.array(np.atleast_2d(values.T), float, order="C")
+    for column in columns:
+        distinct, places = np.unique(column, return_inverse=True)
+        shared = _shared_values(distinct, places, subjects)
+        column[:] = shared[np.searchsorted((shared[1:] + shared[:-1]) / 2, distinct)][places]
+    return np.ascontiguousarray(columns.T).reshape(values.shape)
 
 
 def means(points: Array, cells: Codes) -> Array:

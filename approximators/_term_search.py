@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._blocks import add_at
 from .base import Design
 
 CONSTANT, LINE = 0, 1
@@ -68,7 +69,9 @@ class TermSearch:
         )
         self._sizes = design.counts.ravel().tolist()
         cells = design.tensor(np.repeat(np.arange(len(self._sizes)), self._sizes)).long()
-        self._bins = torch.bucketize(inputs.contiguous(), edges) + len(middles) * cells[:, None]
+        bins = torch.bucketize(inputs.contiguous(), edges) + len(middles) * cells[:, None]
+        columns = torch.arange(inputs.shape[1], device=inputs.device)
+        self._bins = (bins + len(self._sizes) * len(middles) * columns).T.contiguous()
         self._lines = inputs.clamp(-REACH, REACH)
 
         # Each shape less its column's line, which the regression has already.
@@ -81,9 +84,9 @@ class TermSearch:
 
     def _by_bin(self, values: Tensor) -> Tensor:
         """(column, cell, bin) sums of (row,) values."""
-        sums = values.new_zeros(len(self._sizes) * len(self._shapes), self._bins.shape[1])
-        sums.scatter_add_(0, self._bins, values[:, None].expand_as(self._bins))
-        return sums.T.unflatten(1, (len(self._sizes), -1))
+        sums = values.new_zeros(len(self._bins), len(self._sizes), len(self._shapes))
+        add_at(sums.view(-1), self._bins.view(-1), values.repeat(len(self._bins)))
+        return sums
 
     def _evidence(self, scores: Tensor, information: Tensor) -> tuple[Tensor, Tensor]:
         """Log Bayes factors that each candidate adds to the level, and that it varies by action or group.

@@ -162,19 +162,17 @@ class Hierarchy:
             pairs.addcmul_(inherited[children].unflatten(0, (-1, 2)), own.index_select(0, parents)[:, None])
         return own
 
-    def are_shared(self, cells: Codes, subjects: Codes, n_arms: int, n_subjects: int) -> Tensor:
+    def are_shared(self, cells: Tensor, subjects: Tensor, n_arms: int, n_subjects: int) -> Tensor:
         """(node, arm) whether enough subjects fill it for a value of its own. A root always has one.
 
         Args:
             cells, subjects: Of each row that fills a tree: its leaf × `n_arms` + its arm, and whose it is.
             n_subjects: In all. Half of them fill a tree, so a tiny table must make do with fewer.
         """
-        # Sets of subjects as 64 bits. Two may share a bit, which only undercounts.
-        bits = np.zeros(self.n_nodes * n_arms, np.uint64)
-        np.bitwise_or.at(bits, cells, np.uint64(1) << (subjects % 64).astype(np.uint64))
-        sets = bits.reshape(-1, n_arms)
-        for parents, children in reversed(self.steps):
-            sets[parents.cpu().numpy()] = sets[children][0::2] | sets[children][1::2]
-        is_shared = np.bitwise_count(sets) >= min(FEWEST_SUBJECTS, n_subjects // 2)
+        # Sets of subjects as 64 flags. Two may share a flag, which only undercounts.
+        sets = cells.new_zeros(self.n_nodes * n_arms, 64, dtype=torch.bool)
+        sets[cells, subjects % 64] = True
+        sizes = self.add_up(sets.unflatten(0, (-1, n_arms))).sum(2, dtype=torch.uint8)
+        is_shared = sizes >= min(FEWEST_SUBJECTS, n_subjects // 2)
         is_shared[self.roots] = True
-        return torch.as_tensor(is_shared, device="cpu")
+        return is_shared

@@ -14,6 +14,7 @@ from pyro.infer import MCMC, NUTS
 from scipy.optimize import minimize
 from torch import Tensor
 
+from .._blocks import add_at
 from .._pyro import seeded
 from .likelihood import Conditionals, MarginalLikelihood
 from .priors import Likelihood, ScalePrior, SpikeAndSlab, on_cpu
@@ -70,8 +71,8 @@ def _information(prior: ScalePrior) -> Tensor:
         group_scale=0,
         factor_scale=0,
     )
-    return information.index_add_(
-        0, prior.positions[1:].flatten(), on_cpu(informed / 4).repeat(design.n_components - 1)
+    return add_at(
+        information, prior.positions[1:].flatten(), on_cpu(informed / 4).repeat(design.n_components - 1)
     )
 
 

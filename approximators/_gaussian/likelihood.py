@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._blocks import to_blocks
+from .._blocks import add_at, to_blocks
 from .cholesky import BlockCholesky, Scales
 from .regression import Regression
 
@@ -114,7 +114,7 @@ class Conditionals:
             variances, axes = torch.linalg.eigh(blocks.covariances.cpu())
             means, variances = (blocks.means.cpu()[:, None] @ axes).mT, variances.clamp(1e-15, 1)[..., None]
             ratios = variances + squares * (1 - variances)
-            total.index_add_(0, numbers, 0.5 * (means**2 * (squares - 1) / ratios - ratios.log()).sum(1))
+            add_at(total, numbers, 0.5 * (means**2 * (squares - 1) / ratios - ratios.log()).sum(1))
         return total.T
 
     def rescaled(self, sets: Tensor, multiples: Tensor) -> tuple[Tensor, Conditionals]:
@@ -128,7 +128,7 @@ class Conditionals:
             mixed = torch.diag_embed(own**2) + covariances * (1 - own**2)[:, None]
             solved = torch.linalg.solve(mixed, torch.cat([means[..., None], covariances], dim=2))
             change = ((own**2 - 1) * means * solved[..., 0]).sum(1) - torch.linalg.slogdet(mixed)[1]
-            total.index_add_(0, numbers, 0.5 * change.cpu())
+            add_at(total, numbers, 0.5 * change.cpu())
             tiers.append(
                 Blocks(scales, own * solved[..., 0], own[..., None] * solved[..., 1:] / own[:, None])
             )

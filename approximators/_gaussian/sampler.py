@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._blocks import from_blocks, per_draw, to_blocks
+from .._blocks import add_at, from_blocks, per_draw, to_blocks
 from .._resampling import device_generator, location_and_scale
 from .cholesky import BlockCholesky, Scales
 from .priors import Pooling
@@ -26,7 +26,7 @@ def _within_correlation(residuals: Tensor, clusters: NDArray[np.int64]) -> float
     """
     sizes, residuals = np.bincount(clusters), residuals.double()
     index = torch.as_tensor(clusters, device=residuals.device)
-    sums = residuals.new_zeros(len(residuals), len(sizes)).index_add_(1, index, residuals)
+    sums = add_at(residuals.new_zeros(len(sizes), len(residuals)), index, residuals.T.contiguous())
     ratio = (sums.square().sum() / residuals.square().sum().clamp_min(1e-300)).item()
     return float(np.clip((ratio - 1) * len(clusters) / (sizes @ (sizes - 1)), 0, 1))
 

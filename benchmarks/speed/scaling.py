@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import torch
+from tqdm import tqdm
 
 import nested_q as nq
 from nested_q._utils.classes import approximator
@@ -55,14 +56,17 @@ def _fit(name: str, rows: int, seed: int, device: str) -> dict:
     model, ends = nq.NFQI(approximator(name), draws=_DRAWS, seed=seed, device=device), []
     model.fit(sample(400, seed), callbacks=[lambda _: True])  # Loads libraries and kernels.
     data, start = sample(rows, seed), time.perf_counter()
-    # A callback would make a GPU wait at every iteration.
-    model.fit(data, callbacks=[lambda _: ends.append(time.perf_counter())] * (device == "cpu"))
+    model.fit(data, callbacks=[lambda _: ends.append(time.perf_counter())])
     found = {
         "seconds": time.perf_counter() - start,
         "iterations": len(model.history_),
+        "ms each": 1000 * np.median(np.diff(ends)),
         "converged": model.converged_,
+        "mean value": model.history_["value"].iloc[-1],
     }
-    if name in _BASIS and ends:
+    if device == "cuda":
+        found["GPU GB"] = torch.cuda.max_memory_allocated() / 1e9
+    elif name in _BASIS:
         # One product with the rows' features, and one for each action and component at the next states.
         operations = 2 * rows * _DRAWS * _BASIS[name] * (1 + _ACTIONS * (1 + _FOREGROUND))
         found["product rate"] = rate = product_rate()
@@ -71,7 +75,9 @@ def _fit(name: str, rows: int, seed: int, device: str) -> dict:
 
 
 def trial(name: str, rows: int, seed: int, device: str) -> dict:
-    return in_new_process(_fit, name, rows, seed, device)
+    found = in_new_process(_fit, name, rows, seed, device)
+    tqdm.write(f"{name}, {rows:,} rows, {device}: {found['seconds']:.1f} s")
+    return found
 
 
 def table(results: list[dict]) -> pd.DataFrame:

@@ -62,13 +62,8 @@ class Loop:
         """Of a loop that has converged. While values still move, the guard's lasting effect is unknown."""
         return self._approximator.cautions() + guard.cautions(self._values.guard_effect())
 
-    def advance(self, one_step: bool = False) -> list[Step]:
-        """Iterate up to the next test for convergence, or only once."""
-        for _ in range(1 if one_step else self._stopping.iterations_to_check):
-            self._iterate()
-        return self._stopping.check()
-
-    def _iterate(self) -> None:
+    def advance(self) -> Step:
+        """One iteration."""
         targets = self._values.targets()
         if tuned := self._stopping.take_tuning():
             self._values.forget_features()
@@ -77,4 +72,4 @@ class Loop:
         self._approximator.refit(targets)
         change = self._values.update(self._approximator)
         self._extrapolation.extrapolate(self._values.by_span, change.by_span)
-        self._stopping.record(change.drift, change.size, change.value, tuned)
+        return self._stopping.check(change.drift, change.size, change.value, tuned)

@@ -17,8 +17,6 @@ _ROUNDING = 4 * torch.finfo(torch.float32).eps
 """Relative, of one iteration: an allowance of four roundings."""
 _SAFE_UNITS = (1e-8, 1e8)
 """Squares and their sums then stay far inside float32's range."""
-_GPU_STRIDE = 5
-"""A guess: it has not been measured on a GPU."""
 
 
 def precision(
@@ -85,8 +83,3 @@ def resolve_device(name: str) -> torch.device:
     if device.type == "mps":
         raise ValueError("Apple's GPUs lack the float64 arithmetic that a fit needs. Use device='cpu'.")
     return device
-
-
-def stride(device: torch.device) -> int:
-    """Iterations between two looks at the error, each of which makes the host wait for the device."""
-    return 1 if device.type == "cpu" else _GPU_STRIDE

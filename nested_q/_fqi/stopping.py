@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from .problem import Problem
-from .resources import stride
 
 _DIVERGED = 1e6
 """Values this many times the discounted rewards will not come back. Any large number would do."""
@@ -48,9 +47,6 @@ class StoppingRule:
     A contraction by γ whose last change was d lies within d·γ / (1 − γ) of its fixed point. That bound is
     applied to the drift of each state's posterior mean and spread. Near ties the debiased backup can swing
     between two iterates for ever, so the drift is averaged over two, and the swing only has to be small.
-
-    Changes stay on the device until `check` reads them, since each read makes the host wait. On a GPU
-    the rule acts at every few iterations only, however often it is read, so that reading changes no fit.
     """
 
     def __init__(self, problem: Problem, tol: float, max_iter: int, tuning_times: list[int]) -> None:
@@ -59,23 +55,13 @@ class StoppingRule:
         # Where episodes end, a change fades sooner than γ alone would have it, if later than under the
         # logged policy. On the ward it took 12 to 45 steps, between horizons of 15 and 100.
         self._fading = math.sqrt(problem.horizon * problem.design.horizon)
-        groups = problem.next_states.groups
-        self._n_groups, self._groups = problem.design.n_groups, problem.design.tensor(groups).long()
-        self._shares = problem.design.tensor(1 / np.bincount(groups)[groups])
-        self._stride = stride(problem.rewards.device)
+        self._sizes = problem.design.tensor(
+            np.unique(problem.next_states.groups, return_counts=True)[1]
+        ).long()
         self.tunings_left = tuning_times
-        self._unread: list[tuple[Tensor, bool]] = []
         self._iteration, self._error = 0, math.inf
         self._drift: Tensor | None = None
         self.is_met = False
-
-    @property
-    def iterations_left(self) -> int:
-        return self._max_iter - self._iteration
-
-    @property
-    def iterations_to_check(self) -> int:
-        return min(self._stride - self._iteration % self._stride, self.iterations_left)
 
     def take_tuning(self) -> bool:
         """Whether one is due: at its time, or sooner if the values have settled."""
@@ -88,27 +74,18 @@ class StoppingRule:
     def _in_worst_groups(self, squares: Tensor) -> Tensor:
         """The root mean in the worst quarter of the groups. Over all states a small group would go unheard,
         and among hundreds of tiny ones some never rest."""
-        by_group = squares.new_zeros(self._n_groups).index_add_(0, self._groups, squares * self._shares)
-        return by_group.topk(math.ceil(self._n_groups / 4)).values.mean().sqrt()
+        by_group = torch.segment_reduce(squares, "mean", lengths=self._sizes, unsafe=True)
+        return by_group.topk(math.ceil(len(by_group) / 4)).values.mean().sqrt()
 
-    def record(self, drift: Tensor, size: Tensor, value: Tensor, tuned: bool) -> None:
-        """The parts of a `Change`."""
+    def check(self, drift: Tensor, size: Tensor, value: Tensor, tuned: bool) -> Step:
+        """Of the parts of a `Change`. This is an iteration's one read from the device."""
         lasting, self._drift = drift if tuned or self._drift is None else (drift + self._drift) / 2, drift
         to_come = self._in_worst_groups(lasting.square().sum(0)) * max(1.0, self._fading - 1)
-        self._unread.append(
-            (torch.stack([to_come.maximum(self._in_worst_groups(size.square())), value]), tuned)
-        )
+        self._error, mean = torch.stack(
+            [to_come.maximum(self._in_worst_groups(size.square())), value]
+        ).tolist()
         self._iteration += 1
-
-    def check(self) -> list[Step]:
-        """The iterations since the last call. Only the last of them can meet the rule."""
-        means, tuned = zip(*self._unread, strict=True)
-        first, steps, self._unread = self._iteration - len(means) + 1, [], []
-        for iteration, (error, value) in enumerate(torch.stack(means).tolist(), first):
-            acts = iteration == self._iteration and not (iteration % self._stride and self.iterations_left)
-            converged = acts and not self.tunings_left and error < self._tol
-            steps.append(Step(iteration, error, value, tuned[iteration - first], converged))
-        if acts:
-            has_diverged = not abs(value) <= _DIVERGED * self._horizon * (self._largest or 1.0)
-            self._error, self.is_met = error, converged or has_diverged or not self.iterations_left
-        return steps
+        converged = not self.tunings_left and self._error < self._tol
+        has_diverged = not abs(mean) <= _DIVERGED * self._horizon * (self._largest or 1.0)
+        self.is_met = converged or has_diverged or self._iteration >= self._max_iter
+        return Step(self._iteration, self._error, mean, tuned, converged)

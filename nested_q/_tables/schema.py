@@ -153,7 +153,8 @@ class Scaler:
         return cls(columns, expanded.mean(0), varies / np.where(varies, spread, 1))
 
     def __call__(self, states: Array) -> Array:
-        return (_expand(self.columns, states) - self.mean) * self.inverse_scale
+        centred = _expand(self.columns, states) - self.mean
+        return np.multiply(centred, self.inverse_scale, out=centred)
 
     @property
     def names(self) -> list[str]:

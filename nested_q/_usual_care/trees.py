@@ -60,7 +60,10 @@ class HonestTrees(NamedTuple):
         counts = np.zeros((hierarchy.n_nodes, n_actions))
         np.add.at(counts, (leaves[of_tree, rows], actions[rows]), sample.weights[rows])
         # A node that too few subjects reach takes its parent's counts.
-        has_own = hierarchy.are_shared(leaves[of_tree, rows], subjects[rows], 1, subjects.max() + 1).double()
+        cells, owners = (
+            torch.as_tensor(one, device="cpu") for one in (leaves[of_tree, rows], subjects[rows])
+        )
+        has_own = hierarchy.are_shared(cells, owners, 1, subjects.max() + 1).double()
         summed = hierarchy.add_up(torch.as_tensor(counts, device="cpu"))
         counts = hierarchy.pass_down(summed * has_own, 1 - has_own).cpu().numpy()
         nodes = torch.arange(hierarchy.n_nodes, device="cpu")[:, None]

@@ -58,14 +58,14 @@ class Series(ABC):
     def _after(self, finished: Course) -> Course | None:
         """The next part."""
 
-    def advance(self, stops: Callable[[HistoryRecord], bool], one_step: bool) -> None:
+    def advance(self, stops: Callable[[HistoryRecord], bool]) -> None:
         def report(record: HistoryRecord) -> bool:
             record["phase"] = self._named(record["phase"])
             self.history.append(record)
             return stops(record)
 
         if part := self._part:
-            part.advance(report, one_step)
+            part.advance(report)
             self.dynamics_error = part.dynamics_error
             if part.is_done:
                 self.cautions += map(self._cautioned, part.cautions)

@@ -180,7 +180,7 @@ class NFQI(BaseEstimator):
             # Build each phase's problem, and iterate on it.
             with self._reporter(so_far, callbacks, progress, len(fitting.history)) as report:
                 while not fitting.is_done:
-                    fitting.advance(report, one_step=bool(callbacks))
+                    fitting.advance(report)
                     if saved:
                         saved.write_if_due(fitting)
             fit = replace(so_far(), history=pd.DataFrame(fitting.history))

@@ -77,15 +77,14 @@ class Fitting:
     def is_done(self) -> bool:
         return self._loop is None and len(self.q.phases) == len(self._setup.phases)
 
-    def advance(self, stops: Callable[[HistoryRecord], bool], one_step: bool) -> None:
+    def advance(self, stops: Callable[[HistoryRecord], bool]) -> None:
         """Go on with this phase, or start the next. `stops` sees each record, and can end the phase."""
         self._loop = self._loop or self._begin_phase()
         phase, records = self.q.phases[-1][0], self._records
-        for step in self._loop.advance(one_step):
-            record = {"phase": phase.name, **asdict(replace(step, iteration=len(records) + 1))}
-            records.append(record)
-            record |= {"stopped": stops(record), "chosen": False}
-            self.history.append(record)
+        record = {"phase": phase.name, **asdict(replace(self._loop.advance(), iteration=len(records) + 1))}
+        records.append(record)
+        record |= {"stopped": stops(record), "chosen": False}
+        self.history.append(record)
         if not (self._loop.is_done or record["stopped"]):
             return
         cautions, self._loop = self._loop.cautions() if record["converged"] else [], None

@@ -140,7 +140,7 @@ def _iterated(
     backup = PolicyBackup(zero.tensor(policy).to(setup.precision))
     loop = Loop(fitted, problem, backup, rng, tol=_TOLERANCE, max_iter=default_max_iter(setup.horizon))
     while not loop.is_done:
-        *_, last = loop.advance()
+        last = loop.advance()
     cautions = [f"In FQE: {one}" for one in loop.cautions()] if last.converged else [_UNCONVERGED]
     return replace(zero, phases=[(phase, fitted)]), cautions
 

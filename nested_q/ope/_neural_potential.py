@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._tables.schema import Scaler
 from .._utils.arrays import Array
+from ..approximators._blocks import add_at
 from ..approximators._networks import Network
 from ._controls import Model, penalty_folds, shaping_terms
 from ._estimators import Episodes
@@ -41,7 +42,7 @@ def neural_potential(train: Log, episodes: Episodes, rng: np.random.Generator) -
     def variance(weights: Tensor, chosen: np.ndarray) -> Tensor:
         rows = chosen[train.cells[0]]
         added = scaled[rows] * network(weights, x[rows])[0, :, 0]
-        return centred.index_add(0, episode[rows], added)[chosen].var(correction=0)
+        return add_at(centred.clone(), episode[rows], added)[chosen].var(correction=0)
 
     held_out, weights = penalty_folds(train)[0], tensor(network.initial_weights(1, rng))
     checks = [(variance(weights, held_out).item(), weights.clone())]

@@ -35,7 +35,11 @@ def own_clock(data: Transitions) -> int | None:
     _, first, visits = np.unique(data.visits, return_index=True, return_inverse=True)
     if len(first) > 1:
         for column, values in enumerate(data.states.T):
-            if len(np.unique(values[first])) == len(first) and (values == values[first][visits]).all():
+            by_visit = values[first]
+            # A few rows rule out most columns, which is far quicker than reading each in full.
+            if len(np.unique(by_visit)) == len(first) and all(
+                (values[rows] == by_visit[visits[rows]]).all() for rows in (slice(1000), slice(None))
+            ):
                 return column
     return None
 

@@ -7,7 +7,9 @@ import numpy as np
 import ope_examples as ex
 import pytest
 import torch
-from numpy.testing import assert_allclose
+from gpytorch.kernels import RBFKernel
+from gpytorch.priors import LogNormalPrior
+from numpy.testing import assert_allclose, assert_array_equal
 from support import QUICK, ROOT, trial, trial_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -15,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import nested_q as nq
 from nested_q._fqi import resources
 from nested_q._fqi.backups import Maximum
-from nested_q.approximators import HierarchicalLinear
+from nested_q.approximators import BayesianNeural, GaussianProcess, HierarchicalLinear
 from nested_q.approximators._gaussian.cholesky import Tier
 from nested_q.approximators._gaussian.regression import Cell
 from nested_q.model import _checkpoint
@@ -110,6 +112,8 @@ def test_the_source_names_a_device_for_every_tensor_and_leaves_it_before_numpy()
                     assert "device" in {keyword.arg for keyword in node.keywords}, where
                 if node.func.attr == "numpy":
                     assert owner.endswith(".cpu()"), where
+                if node.func.attr.startswith(("index_add", "scatter_add", "scatter_reduce")):
+                    assert path.name == "_blocks.py", f"{where} adds in no fixed order on a GPU: use add_at"
     assert checked > 10
 
 
@@ -187,8 +191,48 @@ def test_a_fit_on_a_device_resumes_to_the_same_result(device, name, tmp_path, mo
     expected = model.fit(trial()).posterior(frame)
     interrupted(model, tmp_path / "work", monkeypatch)
     found = model.fit(trial(), checkpoint=tmp_path / "work").posterior(frame)
-    # CUDA adds in no fixed order, and a rounding can flip a tree's split.
-    assert distance(found, expected) <= (0 if device == "cpu" else 0.3 if name == "forest" else 0.02)
+    assert_array_equal(found.draws, expected.draws)
+
+
+COURSES = {
+    **{name: {"approximator": approximator} for name, approximator in QUICK.items()},
+    "factored": {"approximator": nq.FactoredModel(), "support": True, "rule_depth": 2},
+    "simulated": {"approximator": QUICK["linear"], "dynamics": QUICK["linear"], "max_iter": 10},
+    "stack": {
+        "approximator": nq.Stack(
+            {name: QUICK[name] for name in ("linear", "forest")}, {"linear": 1, "forest": 1}
+        )
+    },
+    "a prior for each input": {
+        "approximator": GaussianProcess(
+            RBFKernel(ard_num_dims=4, lengthscale_prior=LogNormalPrior(torch.zeros(4), torch.ones(4))),
+            inducing_points=16,
+        )
+    },
+}
+
+
+@pytest.mark.filterwarnings("ignore::nested_q.FitWarning")
+@on_each_device
+@pytest.mark.parametrize("settings", COURSES.values(), ids=COURSES)
+def test_a_seed_gives_one_result_on_a_device(device, settings):
+    model, frame = nq.NFQI(**settings, gamma=0.5, draws=32, device=device), trial_table()
+    assert_array_equal(*(model.fit(trial()).posterior(frame).draws for _ in range(2)))
+
+
+class FarColumn(torch.nn.Module):
+    def forward(self, states):
+        return states[:, torch.tensor([0, 7], device=states.device)]
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "approximator", [GaussianProcess(RBFKernel(active_dims=[7])), BayesianNeural(network=FarColumn())]
+)
+def test_a_module_that_reads_a_missing_column_leaves_the_device_usable(device, approximator):
+    with pytest.raises(ValueError, match="cannot take the states"):
+        nq.NFQI(approximator, draws=4, device=device).fit(trial())
+    assert nq.NFQI(QUICK["linear"], gamma=0.5, draws=8, device=device).fit(trial()).converged_
 
 
 @pytest.mark.cuda

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_allclose
 from sklearn.base import clone
 from support import QUICK, trial, trial_table
 from torch.overrides import TorchFunctionMode
@@ -77,30 +76,18 @@ class Reads(TorchFunctionMode):
 
 
 @every_class
-def test_five_iterations_read_the_device_once(approximator, monkeypatch):
-    every_time, advance, reads = fit(approximator), Loop.advance, []
+def test_an_iteration_reads_the_device_once(approximator, monkeypatch):
+    advance, reads = Loop.advance, []
 
-    def counted(loop, one_step):
+    def counted(loop):
         with Reads() as mode:
-            steps = advance(loop, one_step)
-        reads.extend([(len(steps), mode.count)] * (not any(step.tuned for step in steps)))
-        return steps
+            step = advance(loop)
+        reads.extend([mode.count] * (not step.tuned))
+        return step
 
     monkeypatch.setattr(Loop, "advance", counted)
-    monkeypatch.setattr("nested_q._fqi.stopping.stride", lambda device: 5)
-    seldom = fit(approximator)
-    assert set(reads) == {(5, 1)}
-    assert seldom.history_["iteration"].tolist() == list(range(1, len(seldom.history_) + 1))
-    found, expected = seldom.posterior(FRAME), every_time.posterior(FRAME)
-    assert_allclose((found.mean - expected.mean) / expected.sd, 0, atol=0.3)
-
-
-def test_a_callback_does_not_change_a_fit_that_is_read_at_every_fifth_iteration(monkeypatch):
-    monkeypatch.setattr("nested_q._fqi.stopping.stride", lambda device: 5)
-    model, seen = fit(HierarchicalLinear()), []
-    unwatched = model.posterior(FRAME).draws
-    assert np.array_equal(model.fit(trial(FRAME), callbacks=[seen.append]).posterior(FRAME).draws, unwatched)
-    assert len(seen) % 5 == 0
+    fit(approximator)
+    assert set(reads) == {1}
 
 
 @pytest.mark.parametrize("q_range", [None, (-12, 12)])
