@@ -43,7 +43,7 @@ wheel: .venv/installed-extras
 	.ci/check-wheel
 
 # It installs nothing, since a machine with a GPU often has its own torch and no network. PYTHON needs this
-# package, pytest, pytest-xdist, hypothesis and tabulate.
+# package, pytest, pytest-xdist, hypothesis, statsmodels and tabulate.
 gpu:
 	$(PYTHON) -m pytest -m cuda --numprocesses 6 $$(grep -rl --include='test_*.py' mark.cuda tests)
 	$(PYTHON) -m benchmarks.speed --only gpu

@@ -69,7 +69,7 @@ class GaussianProcess(Approximator):
 
     @property
     def takes_more_inputs(self) -> bool:  # type: ignore[override]
-        return self.kernel is None
+        return isinstance(self.kernel, str)
 
     def __init__(
         self,

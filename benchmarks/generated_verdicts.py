@@ -39,13 +39,24 @@ def _lines(method: str, table: pd.DataFrame, truth: pd.Series, scale: float) -> 
 def _model(seed: int) -> nq.NFQI:
     """The classes take turns. A number for the support keeps a fit from deferring, which is no test."""
     name = _CLASSES[seed % len(_CLASSES)]
-    settings = {"support": 0.01, "draws": 16, "seed": seed, "device": "cpu"}
+    settings = {"support": 0.01, "draws": 16, "history": True, "seed": seed, "device": "cpu"}
     return nq.NFQI(nq.FactoredModel() if name == "factored" else approximator(name), **settings)
 
 
-def trial(kind: str, seed: int) -> dict:
+def _problem(seed: int, with_traits: bool) -> GeneratedProblem:
+    """With traits, episodes have a past, and the habit follows it in half of the problems."""
+    if not with_traits:
+        return GeneratedProblem(seed)
+    steps, patients = (
+        GeneratedProblem.AXES["steps"][1 + seed % 3],
+        ("own level", "own response")[seed // 4 % 2],
+    )
+    return GeneratedProblem(seed, habit_recalls=seed // 8 % 2 == 1, patients=patients, steps=steps)
+
+
+def trial(kind: str, seed: int, with_traits: bool) -> dict:
     warnings.simplefilter("ignore")
-    problem = GeneratedProblem(seed)
+    problem = _problem(seed, with_traits)
     data, fixed = nq.Transitions.from_frame(log := problem.log(), **problem.roles), problem.fixed_policies
     policy = list(fixed.values())[seed % len(fixed)] if kind == "fixed" else _model(seed)
     start, result = time.process_time(), nq.ope.assess(data, policy, seed=seed)
@@ -55,7 +66,7 @@ def trial(kind: str, seed: int) -> dict:
     usual = problem.value(None, **options)
     truth = problem.value(result.model or policy, **options) - usual
     tables = {kind: table}
-    if kind == "fixed" and seed % _COMPARED == 0:
+    if kind == "fixed" and seed % _COMPARED == 0 and not with_traits:
         tables["fixed, compared"] = table
         for name, wrong in _WRONG.items():
             tables[name] = nq.ope.assess(data, policy, seed=seed, **wrong).verdict.set_index("group")
@@ -63,6 +74,8 @@ def trial(kind: str, seed: int) -> dict:
         peer["verdict"] = np.select(
             [peer["lower"] > 0, peer["upper"] < 0], ["better", "worse"], "cannot tell"
         )
+    if problem.habit_recalls:
+        tables[f"{kind}, habit recalls"] = table
     lines = [line for name, own in tables.items() for line in _lines(name, own, truth, scale)]
     return {"levels": problem.levels, "rows": len(data), "seconds": seconds, "lines": lines}
 
@@ -117,11 +130,18 @@ def tables(results: list[dict]) -> str:
 
 @study_command
 @click.option("--kind", "kinds", type=click.Choice(list(_PROBLEMS)), multiple=True, default=list(_PROBLEMS))
-def main(first_seed: int, share: float, jobs: int, folder: Path, kinds: tuple[str, ...]) -> None:
+@click.option("--with-traits", is_flag=True, help="Only patients who differ in ways that no column shows.")
+def main(
+    first_seed: int, share: float, jobs: int, folder: Path, kinds: tuple[str, ...], with_traits: bool
+) -> None:
     """The verdict's coverage, errors and power on generated problems, worst family first."""
     # Both kinds advance at the same pace, so that a run that is stopped early can still be read.
     wanted = sorted((n / _PROBLEMS[kind], kind, n) for kind in kinds for n in range(_PROBLEMS[kind]))
-    tasks = [{"kind": kind, "seed": first_seed + n} for part, kind, n in wanted if part < share]
+    tasks = [
+        {"kind": kind, "seed": first_seed + n, "with_traits": with_traits}
+        for part, kind, n in wanted
+        if part < share
+    ]
     click.echo(tables(run(trial, tasks, folder / "generated_verdicts.jsonl", jobs)))
 
 

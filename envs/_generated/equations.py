@@ -85,7 +85,8 @@ class Equations:
         self.labels, self.amounts = _treatments(levels["actions"], rng)
         n_ingredients = self.amounts.shape[1]
         self.intensity = self.amounts.sum(1) / self.amounts.sum(1).max()
-        self._size = _EFFECT_SIZES[levels["effect"]]
+        self._size, kind = _EFFECT_SIZES[levels["effect"]], levels["patients"]
+        self.trait_scales = np.array([0.3 * (kind == "own level")] + [kind == "own response"] * n_ingredients)
 
         few_valued = {"few-valued": 1.0, "mixed": 0.5}.get(levels["kinds"], 0.0)
         self.n_values = rng.integers(2, 6, n_columns) * (rng.random(n_columns) < few_valued)
@@ -116,11 +117,10 @@ class Equations:
         return core
 
     def start(self, foreground: Flags, rng: np.random.Generator) -> Patients:
-        n, kind = len(foreground), self.levels["patients"]
+        n = len(foreground)
         core = rng.standard_normal((n, self.n_columns))
         core[:, self._rule_column] += 0.4 * foreground
-        scales = [0.3 * (kind == "own level")] + [1.0 * (kind == "own response")] * self.amounts.shape[1]
-        traits = rng.standard_normal((n, len(scales))) * scales
+        traits = rng.standard_normal((n, len(self.trait_scales))) * self.trait_scales
         return Patients(self._rounded(core), np.zeros(n, np.int64), np.zeros(n), foreground, traits)
 
     def _trend(self, step: int) -> float:
@@ -137,13 +137,15 @@ class Equations:
         is_free = (patients.last == 0) | (self.levels["habit"] != "started once")
         return is_free[:, None] | (patients.last[:, None] == np.arange(len(self.labels)))
 
-    def habit(self, patients: Patients, step: int) -> Array:
-        """(patient, action) probabilities."""
+    def habit(self, patients: Patients, step: int, impressions: Array | None = None) -> Array:
+        """(patient, action) probabilities. The impressions are what clinicians take the traits to be."""
         kind, n_actions = self.levels["habit"], len(self.labels)
         if kind == "randomized":
             return np.full((len(patients.core), n_actions), 1 / n_actions)
         need = self._need(patients.core)
         logits = np.outer(self._confounding * need + self._trend(step), self.intensity) + self._preferences
+        if impressions is not None:
+            logits += 1.5 * impressions[:, 1:] @ self.amounts.T - 5 * impressions[:, :1] * self.intensity
         if kind == "started once":
             logits[:, 0] += np.log((n_actions - 1) * max(1, self.planned / 2))
         chances = 0.94 * softmax(logits, axis=1) + 0.06 / n_actions
@@ -211,6 +213,16 @@ class Equations:
         counts = ends | (not self._is_final)
         moved = patients._replace(core=following, last=actions, dose=patients.dose + self.intensity[actions])
         return Step(moved, rewards * counts, mean * counts, ends)
+
+    def evidence(self, patients: Patients, actions: Actions, reached: Patients) -> tuple[Array, Array]:
+        """What the next health says of the traits: (patient, trait) loadings and residuals, with noise 1."""
+        typical, health = patients._replace(traits=0 * patients.traits), patients.core[:, 0]
+        expected = self._memory[0] * health + 0.3 * np.tanh(self.prognosis(patients.core))
+        expected += self.effects(typical)[range(len(health)), actions]
+        rounding = (3.6 / self.n_values[0]) ** 2 / 12 if self.n_values[0] else 0.0
+        noise = np.sqrt(1 - self._memory[0] ** 2 + rounding)
+        loadings = np.c_[np.ones(len(health)), self._size * self.amounts[actions]]
+        return loadings / noise, (reached.core[:, 0] - expected) / noise
 
     def dropout(self, patients: Patients, actions: Actions) -> Array:
         """The chance that the log loses a patient after this row. No value counts dropout."""

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from .._batched import Actions, Array
 from .._solvable import draw
 from .axes import AXES, draw_levels
 from .chart import Chart
-from .equations import Equations, Patients, Step
+from .equations import Equations, Flags, Patients, Step
 from .planning import Plan
 
 GROUPS = ("background", "foreground")
@@ -26,21 +25,28 @@ class _Visit(NamedTuple):
     states: Array
     actions: Actions
     outcome: Step
-    present: NDArray[np.bool_]
+    present: Flags
+    chances: Array
 
 
 class _Rule:
     """A policy that knows the true equations."""
 
     def __init__(self, chart: Chart, chances: Callable[[Patients, int], Array], *, uses_time: bool) -> None:
-        self._chart, self._chances, self.uses_time_ = chart, chances, uses_time
+        self._chart, self.chances, self.uses_time_ = chart, chances, uses_time
 
     def __call__(self, states: Any, groups: Any, stage: int | None = None) -> Array:
         if self.uses_time_ and stage is None:
             raise ValueError("This policy depends on the visit. Give it as stage, from 1.")
         states = np.asarray(states)
         foreground = np.broadcast_to(np.asarray(groups) == GROUPS[1], len(states))
-        return self._chances(self._chart.read(states, foreground), (stage or 1) - 1)
+        return self.chances(self._chart.read(states, foreground), (stage or 1) - 1)
+
+
+class _Filtering(NamedTuple):
+    """A rule that takes a patient's traits to be their posterior mean, given the earlier visits."""
+
+    rule: _Rule
 
 
 class GeneratedProblem:
@@ -50,13 +56,15 @@ class GeneratedProblem:
     the `actions`. A patient keeps a treatment that cannot be stopped, whatever the policy says.
 
     Args:
+        habit_recalls: Clinicians also treat more where earlier visits suggest a low level or a response.
         levels: To fix some axes, as in `steps="5 to 10"`.
     """
 
     AXES: ClassVar = AXES
     """Each axis, with its levels."""
 
-    def __init__(self, seed: int, **levels: Any) -> None:
+    def __init__(self, seed: int, *, habit_recalls: bool = False, **levels: Any) -> None:
+        self.habit_recalls = habit_recalls
         self.seed, self.levels = seed, draw_levels(seed, levels)
         rng = np.random.default_rng([seed, 1])
         self._equations = Equations(self.levels, rng)
@@ -70,7 +78,7 @@ class GeneratedProblem:
 
     def __repr__(self) -> str:
         levels = ", ".join(f"{axis}={level!r}" for axis, level in self.levels.items())
-        return f"GeneratedProblem({self.seed}, {levels})"
+        return f"GeneratedProblem({self.seed}, {'habit_recalls=True, ' * self.habit_recalls}{levels})"
 
     @property
     def roles(self) -> dict[str, Any]:
@@ -99,16 +107,48 @@ class GeneratedProblem:
             {"group": groups, "time": step, **dict(zip(self.state, states.T, strict=True)), **flags}
         )
 
-    def _chances(self, policy: Any, patients: Patients, states: Array, step: int) -> Array:
+    def _table(self, visit: _Visit) -> pd.DataFrame:
+        """As a log has it, but with those who have left too."""
+        labels = pd.DataFrame(self.actions, columns=self._action_columns)
+        return self._frame(visit.patients, visit.states, visit.step).assign(
+            episode=range(len(visit.actions)),
+            **labels.iloc[visit.actions].reset_index(drop=True),
+            reward=visit.outcome.rewards,
+        )
+
+    def _believed(self, patients: Patients, past: list[_Visit]) -> Patients:
+        scales = self._equations.trait_scales
+        information, moments = np.eye(len(scales))[None], np.zeros_like(patients.traits)
+        for visit in past:
+            loadings, residuals = self._equations.evidence(
+                visit.patients, visit.actions, visit.outcome.patients
+            )
+            information = information + (own := loadings * scales)[:, :, None] * own[:, None]
+            moments += own * residuals[:, None]
+        return patients._replace(traits=scales * np.linalg.solve(information, moments[..., None])[..., 0])
+
+    def _chances(
+        self, policy: Any, patients: Patients, states: Array, step: int, present: Flags, past: list[_Visit]
+    ) -> Array:
+        """For the patients who are present."""
+        if isinstance(policy, _Filtering):
+            return policy.rule.chances(self._believed(patients, past).take(present), step)
         if policy is None:
-            return self._equations.habit(patients, step)
+            impressions = self._believed(patients, past).traits[present] if self.habit_recalls else None
+            return self._equations.habit(patients.take(present), step, impressions)
+        patients, states = patients.take(present), states[present]
         when = {"stage": step + 1} if getattr(policy, "uses_time_", False) else {}
         if not hasattr(policy, "predict"):
             return np.asarray(
                 policy(states, np.array(GROUPS)[patients.foreground.astype(int)], **when), float
             )
         codes = {label: code for code, label in enumerate(self.actions)}
-        chosen = policy.predict(self._frame(patients, states, step), **when)
+        frame = self._frame(patients, states, step)
+        if getattr(policy, "history_columns_", ()):
+            now = frame.assign(episode=np.flatnonzero(present))
+            rows = pd.concat([*(self._table(visit)[present] for visit in past), now], ignore_index=True)
+            frame = frame.join(policy.recall(rows).tail(len(frame)).reset_index(drop=True))
+        chosen = policy.predict(frame, **when)
         return np.eye(len(codes))[[codes[label] for label in chosen]]
 
     def _visits(
@@ -120,18 +160,19 @@ class GeneratedProblem:
         forced: int | None = None,
     ) -> Iterator[_Visit]:
         """Those who have left are moved too, so that every policy meets the same random numbers."""
-        present = np.ones(len(patients.core), bool)
+        present, past = np.ones(len(patients.core), bool), list[_Visit]()
         for step in range(first, self.horizon):
             states, chances = self._chart.write(patients, rng), np.ones((len(present), len(self.actions)))
             if step == first and forced is not None:
                 chances = chances * np.eye(len(self.actions))[forced]
             else:
-                chances[present] = self._chances(policy, patients.take(present), states[present], step)
+                chances[present] = self._chances(policy, patients, states, step, present, past)
             actions = draw(chances / chances.sum(1, keepdims=True), rng)
             is_offered = self._equations.available(patients)[range(len(actions)), actions]
             actions = np.where(is_offered, actions, patients.last)
             outcome = self._equations.advance(patients, actions, step, rng)
-            yield _Visit(step, patients, states, actions, outcome, present)
+            past.append(_Visit(step, patients, states, actions, outcome, present, chances))
+            yield past[-1]
             patients, present = outcome.patients, present & ~outcome.ends
             if not present.any():
                 return
@@ -144,19 +185,22 @@ class GeneratedProblem:
         rng, losses = np.random.default_rng([self.seed, 2, seed]).spawn(2)
         cohort, tables = self._cohort(list(self.episodes.values()), rng), []
         is_followed = np.ones(len(cohort.core), bool)
-        labels = pd.DataFrame(self.actions, columns=self._action_columns)
-        for step, patients, states, actions, outcome, present in self._visits(None, cohort, rng):
-            table = self._frame(patients, states, step).assign(
-                episode=range(len(actions)),
-                **labels.iloc[actions].reset_index(drop=True),
-                reward=outcome.rewards,
+        for visit in self._visits(None, cohort, rng):
+            _, patients, _, actions, outcome, present, chances = visit
+            table = self._table(visit).assign(
                 terminal=outcome.ends,
-                propensity=self._equations.habit(patients, step)[range(len(actions)), actions],
+                propensity=chances[range(len(actions)), actions],
             )
             tables.append(table[present & is_followed])
             is_followed &= losses.random(len(actions)) >= self._equations.dropout(patients, actions)
         table = pd.concat(tables).sort_values(["episode", "time"], ignore_index=True)
         return table if "terminal" in self.roles else table.drop(columns="terminal")
+
+    def traits(self, seed: int = 0) -> Array:
+        """(episode, trait) of the patients in that `log`: their own level, and then their own responses."""
+        return self._cohort(
+            list(self.episodes.values()), np.random.default_rng([self.seed, 2, seed]).spawn(2)[0]
+        ).traits
 
     def _returns(self, visits: Iterator[_Visit], gamma: float, horizon: int | None) -> Array:
         return np.sum(
@@ -188,13 +232,16 @@ class GeneratedProblem:
         stage: int = 1,
         gamma: float = 1.0,
         episodes: int = 1000,
+        traits: Array | None = None,
     ) -> Array:
-        """(state, action) returns of each action and then the policy, for patients of unknown traits."""
+        """(state, action) returns of each action and then the policy, for patients of these or any traits."""
         rows, columns = np.asarray(states, float).repeat(episodes, axis=0), []
         for action in range(len(self.actions)):
             rng = np.random.default_rng([self.seed, 4])
             drawn = self._equations.start(np.full(len(rows), group == GROUPS[1]), rng)
-            patients = self._chart.read(rows, drawn.foreground)._replace(traits=drawn.traits)
+            patients = self._chart.read(rows, drawn.foreground)._replace(
+                traits=drawn.traits if traits is None else traits.repeat(episodes, axis=0)
+            )
             returns = self._returns(self._visits(policy, patients, rng, stage - 1, action), gamma, None)
             columns.append(returns.reshape(-1, episodes).mean(1))
         return np.column_stack(columns)
@@ -214,6 +261,11 @@ class GeneratedProblem:
         myopic = _Rule(self._chart, self._myopic, uses_time=True)
         # The plan rests on regressions, whose errors can cost more than looking ahead earns.
         return max(planned, myopic, key=lambda policy: self.value(policy, episodes=3000).mean())
+
+    @property
+    def filtering(self) -> Any:
+        """`near_best`, with the traits that a patient's past suggests. For `value` and `gain` only."""
+        return _Filtering(cast("_Rule", self.near_best))
 
     def _myopic(self, patients: Patients, _: int, sign: int = 1) -> Array:
         # The second term decides where no treatment has an effect.

@@ -13,7 +13,7 @@ from ..comparison import Comparison, compare
 from ..comparison._choice import MOST_ROWS, default_candidates, judged, sample
 from ..comparison._compare import on_folds
 from ..model import NFQI
-from ..model._settings import check_settings, checked_data, with_discount
+from ..model._settings import check_settings, checked_data, takes_history, with_discount
 from ..ope._crossfit import CrossFit
 from ..transitions import Transitions
 
@@ -67,6 +67,11 @@ class Candidates:
             check_settings(model.set_params(**settings | own).get_params(deep=False))
             checked_data(data, model.get_params(deep=False))
             models[name] = clone(model)
+        # Members of a stack share their columns, so all search for history or none does.
+        if "history" not in settings and all(
+            takes_history(m.get_params(deep=False)) for m in models.values()
+        ):
+            models = {name: model.set_params(history=True) for name, model in models.items()}
         return cls(models, settings, rule_depth)
 
     def compare(

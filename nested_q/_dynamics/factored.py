@@ -63,6 +63,10 @@ class FactoredModel(Approximator):
         return self.regression_class.takes_factors
 
     @property
+    def takes_more_inputs(self) -> bool:  # type: ignore[override]
+        return self.regression_class.takes_more_inputs
+
+    @property
     def ignores_background(self) -> bool:
         return self.regression_class.ignores_background
 

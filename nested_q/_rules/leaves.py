@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .._fqi.qfunction import QFunction
-from .._tables.history import SUMMARIES
+from .._tables.history import FOUND, SUMMARIES
 from .._tables.labels import as_text
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes, Flags
@@ -117,9 +117,15 @@ def words(leaves: Sequence[Leaf], schema: Schema) -> str:
         "Where an action is not allowed, usual care's likeliest allowed one takes its place.",
         "A contrast is the model's Q of the rule less that of what was done, with a 90% interval.",
     ]
-    used = (schema.columns[cut.column].derivation for leaf in leaves for cut in leaf.path)
+    used = [schema.columns[cut.column].derivation for leaf in leaves for cut in leaf.path]
     if any(made and made[0] in ("lag", *SUMMARIES) for made in used):
         notes.append(
             "Before the first visit, a state column has its first value. A sum, or any other number, is 0."
+        )
+    if any(made and made[0] == FOUND for made in used):
+        notes.append(
+            "A mean or a share counts one further visit that is typical of the group. Among recent visits, "
+            "each counts 0.7 times as much as the next. A patient's own effects start at 0. The model's "
+            "`recall` computes them all."
         )
     return "\n".join([*("\n".join([f"Rule for {name}", *lines]) for name, lines in parts.items()), *notes])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._tables.availability import OFFERING
-from .._tables.history import SUMMARIES
+from .._tables.history import FOUND, SUMMARIES, Found
 from .._tables.protocol import Protocol
 from .._tables.schema import Schema
 from .._tables.state import StateColumn
@@ -33,8 +33,28 @@ def _text(value: Any) -> str:
     return np.format_float_positional(value + 0.0, trim="-") if isinstance(value, float) else str(value)
 
 
+def _found(column: StateColumn) -> Found | None:
+    return Found(*column.derivation[2]) if column.derivation and column.derivation[0] == FOUND else None
+
+
+def _of_shares(found: Found, cuts: Sequence[Cut]) -> str:
+    """As in "clean in at most 50% of earlier visits"."""
+    low, high = ([cut.value for cut in cuts if cut.comparison == kind] for kind in (">", "<="))
+    ends = [("over", max(low))] if low else []
+    ends += [("at most", min(high))] if high else []
+    bounds = " and ".join(f"{words} {100 * value:.10g}%" for words, value in ends)
+    return f"{found.what} in {bounds} of {'earlier' if found.kind == 'mean' else 'recent'} visits"
+
+
 def _subject(column: StateColumn, schema: Schema) -> str:
     kind, source, lag = column.derivation or (None, None, None)
+    if found := _found(column):
+        what = f"({found.what})" if found.is_flag and " is " in found.what else found.what
+        if isinstance(found.kind, int):
+            return (
+                f"{what} at the previous visit" if found.kind == 1 else f"{what} {found.kind} visits earlier"
+            )
+        return f"the patient's own {what}" if found.kind == "own" else f"the {found.kind} of {what} so far"
     if kind == "lag":
         return f"{source} at the previous visit" if lag == 1 else f"{source} {lag} visits earlier"
     if kind == "steps":
@@ -128,6 +148,9 @@ def condition(path: Path, schema: Schema) -> str:
         column, cuts = schema.columns[position], [cut for cut in path if cut.column == position]
         if column.name == STAGE:
             return _of_visits(cuts, schema)
+        is_bounded = all(cut.comparison in (">", "<=") for cut in cuts)
+        if (found := _found(column)) and found.is_flag and isinstance(found.kind, str) and is_bounded:
+            return _of_shares(found, cuts)
         if column.levels is None:
             return _of_numbers(_subject(column, schema), cuts)
         return _of_categories(column, cuts, schema)

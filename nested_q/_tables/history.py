@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,21 @@ RECALLING = ("lag", "steps", *SUMMARIES)
 MAX_LAG, MAX_RECALLED = 200, 500
 """The earlier values of one column, which is more than a week of hours; and the columns that history adds."""
 _NONE = "(none)"
+
+FOUND = "found"
+"""The kind of a column that a fit has found in the history. Only that model can compute it."""
+
+
+class Found(NamedTuple):
+    """What such a column holds."""
+
+    kind: str | int
+    """A patient's "own" effect, a "mean" or a "recent mean", or the value so many visits back."""
+    what: str
+    is_flag: bool
+    key: str
+    """Of the numbers behind it, so that two fits' columns are not taken for the same."""
+
 
 Lags = tuple[tuple[Hashable, int | str], ...]
 """Pairs of a column and a summary, or the number of its earlier values."""

@@ -63,6 +63,8 @@ class Protocol:
     """Whether any logged episode missed its first visit, and any a later one."""
     doubt: str = ""
     """Why the visits are only a guess, which is not good enough for stages."""
+    open_to_history: bool = True
+    """Whether the user gave no `lags`, and so left it to a fit to find what the past adds."""
 
     def describe(self) -> dict[str, str]:
         """What changes the meaning of a value."""

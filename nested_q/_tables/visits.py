@@ -191,6 +191,11 @@ class History:
         skips = (np.diff(visits, prepend=0) > 1) & (not protocol.skips_visits)
         return course, course.unsorted(np.where(is_first, is_late, skips)), course.unsorted(is_unsure)
 
+    def with_gaps(self) -> tuple[Course, Flags]:
+        """With the rows that lack the visit before them, or may."""
+        course, lacks, is_unsure = self._course("")
+        return course, lacks | is_unsure
+
     def __call__(self, need: Need) -> Course:
         if not self._read:
             self._read.append(self._course(need.why))

@@ -106,7 +106,7 @@ def fit(
     data, models, _ = study([approximator], **options)
     with removing_checkpoints_last():
         if approximator == "auto":
-            given = models["auto"].get_params(deep=False)
+            given = models["auto"].get_params(deep=False) | {"history": options["history"]}
             settings = {name: value for name, value in given.items() if value is not None}
             del settings["approximator"]
             choice = nq.choose_model(data, **settings)
@@ -207,6 +207,7 @@ def predict(
     from .._tables.reading import read_table
     from .._tables.writing import write_table
     from ..model._estimator import fitted
+    from ..model._own_contrasts import with_own_responses
     from ._inputs import label_in, missing_codes, take_format, without_missing
 
     model = nq.load(model_file, device)
@@ -222,6 +223,11 @@ def predict(
             if name not in columns
         ]
         columns += [*keys, *fit.schema.names[len(fit.schema.own_columns) :]]
+    if fit.memory:
+        decisions = [column.name for column in fit.schema.action_columns]
+        columns += [*decisions, protocol.reward]
+        first = model.actions_[0] if len(decisions) > 1 else model.actions_[:1]
+        text += [name for name, label in zip(decisions, first, strict=True) if isinstance(label, str)]
     frame = read_table(
         table,
         columns,
@@ -244,7 +250,8 @@ def predict(
 
     def lines(rows: slice, q: nq.Posterior) -> pd.DataFrame:
         chosen = q.recommend(rule, level=level, usual=kept, seed=rng)
-        table = q.summary(level).drop(columns="sd").assign(recommended=(chosen[:, None] == q.actions).ravel())
+        table = with_own_responses(serving, q, rows).summary(level).drop(columns="sd")
+        table["recommended"] = (chosen[:, None] == q.actions).ravel()
         if len(fit.schema.action_columns) > 1:
             for position, column in enumerate(fit.schema.action_columns):
                 table[f"action_{column.name}"] = table["action"].str[position]
@@ -256,6 +263,8 @@ def predict(
             table = table.assign(propensity=care.propensities.ravel(), supported=care.supported.ravel())
             marks = serving.marks(states.values[rows], states.groups[rows], chosen)
             table["deferred"] = table["recommended"] & marks["deferred"].to_numpy().repeat(len(q.actions))
+        if serving.past:
+            table["typical"] = (serving.past.steps[rows] == 0).repeat(len(q.actions))
         return table
 
     write_table(out, (lines(*chunk) for chunk in serving.posterior_chunks(states)))

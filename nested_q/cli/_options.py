@@ -196,6 +196,11 @@ model_options = with_options(
         help="Keep to actions that the log supports. Without it, a fit warns of those that it does not.",
     ),
     click.option(
+        "--history/--no-history",
+        default=None,
+        help="Add what a patient's earlier rows say. By default only analyze and --approximator auto do.",
+    ),
+    click.option(
         "--rule-depth", type=click.IntRange(1), help="Make the policy a tree of at most this depth."
     ),
     click.option("--max-iter", type=click.IntRange(1), help="The most iterations."),

@@ -19,7 +19,7 @@ from ..approximators._backfitting import as_approximator
 from ..errors import DataError, FitWarning
 from ..model import NFQI, Stack
 from ..model._estimator import fitted
-from ..model._settings import check_settings, checked_data, with_discount
+from ..model._settings import check_settings, checked_data, takes_history, with_discount
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._time_effects import examined
@@ -58,9 +58,10 @@ class Choice:
 
     @property
     def account(self) -> str:
-        """What was chosen and why, and how it treats time."""
+        """What was chosen and why, and how it treats time and history."""
         sentences = f"Chose {self.members}: {self.reason}", f"The discount is {self.model.gamma_:g}"
-        return " ".join(f"{one}." for one in (*sentences, fitted(self.model).use_of_time) if one)
+        fit = fitted(self.model)
+        return " ".join(f"{one}." for one in (*sentences, fit.use_of_time, fit.use_of_history) if one)
 
 
 def default_candidates(data: Transitions, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -126,10 +127,12 @@ def choose_model(data: Transitions, **settings: Any) -> Choice:
     The weights are those of `compare` with 3 folds and 32 draws, on at most 12,000 rows.
 
     Args:
-        settings: For `NFQI`, such as `gamma`, `forbid` and `seed`. `support` is True unless it is given.
+        settings: For `NFQI`, such as `gamma`, `forbid` and `seed`. `support` and `history` are True unless
+            they are given.
     """
     require_transitions(data)
     given = NFQI(approximator("linear"), support=True).set_params(**settings).get_params(deep=False)
+    given["history"] = settings.get("history", takes_history(given))
     check_settings(given)
     data, given = examined(data), with_discount(given, data)
     checked_data(data, given)

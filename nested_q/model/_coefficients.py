@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
 
 from .._fqi.qfunction import QFunction
+from .._patients.memory import Memory, effect_names
 from .._tables.labels import label_array
+from ..approximators._checks import check_level
 from ..approximators.base import Parameter
 from ..posterior import Draws
 from ._fitted import Fitted
@@ -21,6 +24,7 @@ _PLACES: dict[str, Callable[..., tuple]] = {
 }
 """From a parameter's axes to the table's group, action and term."""
 _FIGURES = ["mean", "sd", "lower", "upper"]
+_DRAWS = 4000
 
 
 def _lines(parameters: Mapping[str, Parameter], method: str, level: float) -> pd.DataFrame:
@@ -61,7 +65,39 @@ def _of_phases(q: QFunction, fit: Fitted, level: float) -> pd.DataFrame:
     return table.reset_index(drop=True)
 
 
+def _of_patients(fit: Fitted, memory: Memory, level: float) -> pd.DataFrame:
+    """The variance components of the outcomes, and not of Q. The mean is the maximum-likelihood estimate."""
+    lines, rng, ends = [], np.random.default_rng(0), [(1 - level) / 2, (1 + level) / 2]
+    for trait in memory.traits:
+        names, unit = effect_names(trait, memory.coding, fit.plain_schema), trait.unit(memory.coding)
+        covariances, noise = trait.model.draws(_DRAWS, rng)
+        covariances, noise = np.r_[trait.model.covariance[None], covariances], np.r_[trait.model.noise, noise]
+        spreads = np.sqrt(covariances.diagonal(0, 1, 2))
+        found = {("sd", name): unit * own for name, own in zip(names, spreads.T, strict=True)}
+        for i, j in combinations(range(len(names)), 2):
+            products = spreads[:, i] * spreads[:, j] + 1e-300
+            found["correlation", f"{names[i]}, {names[j]}"] = covariances[:, i, j] / products
+        found["noise", names[0].replace("level", "residual", 1)] = unit * noise
+        lines += [
+            (parameter, "patient", "all actions", term, own[0], own[1:].std(), *np.quantile(own[1:], ends))
+            for (parameter, term), own in found.items()
+        ]
+    return pd.DataFrame(lines, columns=["parameter", "group", "action", "term", *_FIGURES])
+
+
 def coefficient_table(fit: Fitted, level: float) -> pd.DataFrame:
+    check_level(level)
+    if not (fit.memory and fit.memory.traits):
+        return _of_q(fit, level)
+    patients = _of_patients(fit, fit.memory, level)
+    if not fit.q.parameters(fit.schema.actions):
+        return patients
+    table = pd.concat([of_q := _of_q(fit, level), patients], ignore_index=True)
+    table.attrs = of_q.attrs
+    return table
+
+
+def _of_q(fit: Fitted, level: float) -> pd.DataFrame:
     """With a horizon, a stage has lines only for the actions that it offers."""
     if not fit.q.stages:
         return _of_phases(fit.q, fit, level)

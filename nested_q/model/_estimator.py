@@ -20,6 +20,8 @@ from .._fqi.constraints import Rules
 from .._fqi.loop import fitting_context
 from .._fqi.resources import resolve_device
 from .._fqi.stopping import Step
+from .._patients.memory import given_columns
+from .._patients.search import find_memory
 from .._rules import leaves
 from .._tables.labels import one_each
 from .._tables.schema import Schema
@@ -38,6 +40,7 @@ from ._diagnostics import diagnose
 from ._distillation import distilled
 from ._fitted import Fitted
 from ._fitting import HistoryRecord
+from ._own_contrasts import with_own_responses, worth
 from ._prior import describe, draw_prior
 from ._settings import as_fitted, check_settings, with_discount
 
@@ -67,6 +70,8 @@ class NFQI(BaseEstimator):
             is its visit, from 1. None fits one Q, which takes the visit as an input only if that predicts the
             action, the reward or the ending.
         share_stages: First fit one Q to all stages, and shrink each stage towards it by a learned amount.
+        history: Add to the state whatever of a patient's earlier rows helps to predict what follows: their
+            own level and response, last values and running means. A table with `lags` is left as it is.
         scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
         q_range: Known bounds on Q, to which the targets and the draws are clipped.
@@ -96,6 +101,7 @@ class NFQI(BaseEstimator):
         actions_, groups_: The user's labels; any background group comes first.
         gamma_: The discount that was used.
         uses_time_: Whether Q depends on the visit, so that `predict` needs the time column or `stage`.
+        history_columns_: The names of the columns that `history=True` has added.
         approximator_: The fitted clone. In a scheme of several phases, that of the first.
         history_: One line per iteration; `chosen` marks the one that each phase kept.
         converged_: Whether those met `tol`.
@@ -112,6 +118,7 @@ class NFQI(BaseEstimator):
         gamma: float | None = None,
         horizon: int | None = None,
         share_stages: bool = False,
+        history: bool = False,
         scheme: str = "joint",
         draws: int | None = None,
         q_range: tuple[float, float] | None = None,
@@ -131,6 +138,7 @@ class NFQI(BaseEstimator):
         self.gamma = gamma
         self.horizon = horizon
         self.share_stages = share_stages
+        self.history = history
         self.scheme = scheme
         self.draws = draws
         self.q_range = q_range
@@ -166,16 +174,22 @@ class NFQI(BaseEstimator):
         """
         # Check.
         settings = self._checked_settings(given := data)
-        data, clock = as_fitted(given, settings)
+        memory = find_memory(given) if settings["history"] else None
+        data, clock = as_fitted(given, settings, memory)
         saved = None if checkpoint is None else Checkpoint(checkpoint, settings, data)
         with fitting_context():
             # Encode the data, once for all phases.
             fitting = (saved and saved.read()) or begin(settings, data, clock)
-            trained_on, no_history = fingerprints(data.states, data), pd.DataFrame()
+            trained_on, no_history = (
+                fingerprints(data.states[:, given_columns(data.schema)], data),
+                pd.DataFrame(),
+            )
 
             def so_far() -> Fitted:
                 error = fitting.dynamics_error
-                return Fitted(settings, data.schema, fitting.q, no_history, error, trained_on, clock=clock)
+                return Fitted(
+                    settings, data.schema, fitting.q, no_history, error, trained_on, (), clock, memory
+                )
 
             # Build each phase's problem, and iterate on it.
             with self._reporter(so_far, callbacks, progress, len(fitting.history)) as report:
@@ -184,6 +198,8 @@ class NFQI(BaseEstimator):
                     if saved:
                         saved.write_if_due(fitting)
             fit = replace(so_far(), history=pd.DataFrame(fitting.history))
+            if memory and any(trait.loadings.shape[1] > 1 for trait in memory.traits):
+                fit = replace(fit, worth=worth(fit, memory, data))
             self._fit = distilled(fit, data, settings["rule_depth"]) if settings["rule_depth"] else fit
         if saved:
             saved.remove()
@@ -265,6 +281,10 @@ class NFQI(BaseEstimator):
         return self._schema.has_stages
 
     @property
+    def history_columns_(self) -> tuple[Any, ...]:
+        return tuple(column.name for column in memory.columns) if (memory := fitted(self).memory) else ()
+
+    @property
     def actions_(self) -> tuple[Any, ...]:
         return self._schema.actions
 
@@ -290,8 +310,9 @@ class NFQI(BaseEstimator):
         """Joint draws of Q.
 
         Args:
-            states: A frame, matched by column name, or an array in the state's column order. With `lags`, or
-                blanks to carry forward, the frame holds each patient's rows so far.
+            states: A frame, matched by column name, or an array in the state's column order. With history, or
+                blanks to carry forward, the frame holds each patient's rows so far. Where patients have
+                responses of their own, the contrasts are then each patient's own, and so less certain.
             group: One label or one per row. None reads the frame's group columns. With several columns
                 a label is a tuple or a mapping, in which None is a typical level of an exchangeable one.
             new_groups: Draw the terms of a level that was never logged from the fitted prior.
@@ -299,7 +320,19 @@ class NFQI(BaseEstimator):
                 Q is the same at every visit needs neither.
         """
         fit, parsed = fitted(self).locate(states, group, new_groups, stage)
-        return fit.posterior(*parsed)
+        return with_own_responses(fit, fit.posterior(*parsed))
+
+    def recall(self, rows: Any, group: Any = None, *, new_groups: bool = False) -> pd.DataFrame:
+        """The columns that `history=True` has found, for each of a patient's rows so far.
+
+        A frame that holds them needs no earlier rows for `predict`.
+        """
+        if not self.history_columns_:
+            return pd.DataFrame(index=fitted(self).schema.as_frame(rows).index)
+        fit, parsed = fitted(self).locate(rows, group, new_groups)
+        return pd.DataFrame(
+            parsed.values[:, ~given_columns(fit.schema)], parsed.labels, self.history_columns_
+        )
 
     def group_difference(
         self, states: Any, group: Any = None, *, new_groups: bool = False, stage: Any = None
@@ -334,7 +367,8 @@ class NFQI(BaseEstimator):
             new_groups, stage: As for `posterior`.
             marks: Give a frame in place of an array: the `action`, its `propensity` under usual care,
                 whether the log `supported` it, and whether `support=` `deferred` to usual care:
-                the label is then no recommendation to change anything.
+                the label is then no recommendation to change anything. A model that has found history adds
+                whether the answer is for a `typical` patient of the group, as it is with no earlier row.
         """
         fit, parsed = fitted(self).locate(states, group, new_groups, stage)
         rng = np.random.default_rng(self.seed if seed is None else seed)
@@ -349,7 +383,7 @@ class NFQI(BaseEstimator):
             return actions
         table = fit.marks(parsed.values, parsed.groups, actions).set_axis(parsed.labels)
         table.insert(0, "action", actions)
-        return table
+        return table.assign(typical=fit.past.steps == 0) if fit.past else table
 
     def summary(self, data: Transitions, level: float = 0.9) -> pd.DataFrame:
         """Per group of `data`: the value of acting optimally from its episodes' first states, with an
@@ -366,6 +400,7 @@ class NFQI(BaseEstimator):
 
         A "coefficient" is the shared one or what a group adds to it. An "sd" is the prior standard deviation
         of what groups add, and "correlation" that of their intercepts and slopes. "noise" is the residuals'.
+        Where `history=True` has found patient effects, their components follow, for any class.
         """
         return coefficient_table(fitted(self), level)
 

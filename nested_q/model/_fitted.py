@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
 from .._fqi.unlogged import serving
+from .._patients.memory import Memory, given_columns, without_found
 from .._rules.leaves import Leaf, narrow
 from .._tables.columns import listed
 from .._tables.frames import positions
@@ -34,6 +35,7 @@ from ..transitions._checks import require_transitions
 from ..transitions._clock import Clock
 from ..transitions._fingerprints import Fingerprints
 from ..transitions._stages import at_stages, staged, with_stages, without_stages
+from ._bedside import Past, read_past, recalling
 from ._settings import maximum
 
 _RULED_OUT = 0.05
@@ -61,6 +63,17 @@ class Fitted:
     """With `rule_depth`, they decide which action is allowed."""
     clock: Clock | None = None
     """What `q` leaves out, where time matters and there is no horizon."""
+    memory: Memory | None = None
+    """Of the columns that `history=True` has found."""
+    worth: Array | None = None
+    """(step, trait) what a unit of each outcome adds to the return, where patients' responses differ."""
+    past: Past | None = None
+    """Of the rows that `locate` has just read."""
+
+    @property
+    def plain_schema(self) -> Schema:
+        """As the user's table has it: without the found columns and the stage."""
+        return without_stages(without_found(self.schema))
 
     @property
     def maximum(self) -> Maximum:
@@ -97,6 +110,11 @@ class Fitted:
         )
         return f"The log shows no clear gain over usual care{whose}, so no change is recommended."
 
+    @property
+    def use_of_history(self) -> str:
+        names = ", ".join(str(column.name) for column in self.memory.columns) if self.memory else ""
+        return names and f"The state recalls each patient's earlier rows, as {names}"
+
     def _serving(self, grouping: Grouping) -> Fitted:
         if grouping is self.schema.grouping:
             return self
@@ -108,9 +126,13 @@ class Fitted:
     ) -> tuple[Fitted, States]:
         """The states, with the fit to ask about them: this one, with codes for any unlogged groups."""
         grouping = self.schema.grouping
+        if self.memory:
+            states = self._as_frame(states)
+            if not all(column.name in states.columns for column in self.memory.columns):
+                return self._locate_patients(self.memory, states, group, new_groups, stage)
         if self.schema.has_stages:
             states = without_stages(self.schema).as_frame(states)
-            if self.clock and stage is None and not {self.schema.protocol.time, STAGE} & set(states.columns):
+            if self.clock and stage is None and not self._tells_visit(states):
                 stage = self._stand_in_visit(self.clock, states, group, new_groups)
             states = at_stages(states, self.schema, self.q.constants, stage)
         if self.schema.is_parsed(states) and group is not None and is_one_label(group, grouping.labels):
@@ -122,6 +144,28 @@ class Fitted:
         if self.clock and self.schema.has_stages:
             values = self.clock.held(values)
         return self._serving(grouping), States(values, groups, frame.index)
+
+    def _as_frame(self, states: Any) -> pd.DataFrame:
+        """An array may have the found columns too."""
+        whole = without_stages(self.schema)
+        is_whole = isinstance(states, np.ndarray) and states.shape[1:] == (len(whole.columns),)
+        return (whole if is_whole else self.plain_schema).as_frame(states)
+
+    def _locate_patients(
+        self, memory: Memory, frame: pd.DataFrame, group: Any, new_groups: bool, stage: Any
+    ) -> tuple[Fitted, States]:
+        schema = self.plain_schema
+        if self.schema.has_stages and (stage is not None or not self.clock or self._tells_visit(frame)):
+            constants = None if self.q.constants is None else self.q.constants[:, given_columns(self.schema)]
+            frame = at_stages(frame, without_found(self.schema), constants, stage)
+        groups = schema.grouping.read(group, frame, new_groups)[1]
+        past = read_past(frame, schema.parse(frame, groups), groups, schema, memory)
+        found = dict(zip((str(column.name) for column in memory.columns), past.values.T, strict=True))
+        fit, located = self.locate(frame.assign(**found), group, new_groups)
+        return replace(fit, past=past), located
+
+    def _tells_visit(self, frame: pd.DataFrame) -> bool:
+        return bool({self.schema.protocol.time, STAGE} & set(frame.columns))
 
     def _stand_in_visit(self, clock: Clock, states: pd.DataFrame, group: Any, new_groups: bool) -> int:
         """The middle one, for states that come with no time, if the visit leaves their best action alone."""
@@ -147,8 +191,13 @@ class Fitted:
         )
         return middle
 
+    def recalling(self, data: Transitions) -> Transitions:
+        """With the found columns, which need whole episodes or their first rows, and the logged rewards."""
+        return recalling(data, self.plain_schema, self.memory) if self.memory else data
+
     def view(self, data: Transitions) -> Transitions:
-        """With the stage or the visit, where the model takes that. Rows beyond a horizon are left out."""
+        """With the found columns and the stage, where the model takes those, and no row beyond a horizon."""
+        data = self.recalling(data)
         if self.clock and self.schema.has_stages:
             return self.clock.held_data(with_stages(data))
         return staged(data, self.settings["horizon"])

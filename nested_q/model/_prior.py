@@ -44,6 +44,7 @@ def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
                 if len(column.levels) > 1
             }
             | ({"time": fit.use_of_time} if fit.use_of_time else {})
+            | ({"history": fit.use_of_history} if fit.memory else {})
             | fit.schema.protocol.describe()
         )
     width = max((len(name) for lines in sections.values() for name in lines), default=0) + 2

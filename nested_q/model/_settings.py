@@ -13,6 +13,8 @@ from .._dynamics.sources import step_regression
 from .._fqi.backups import MAXIMA, Maximum
 from .._fqi.schemes import BORROWING, SCHEMES
 from .._fqi.stages import rows_of
+from .._patients.memory import Memory
+from .._patients.visits import Visits
 from ..approximators._backfitting import as_approximator
 from ..approximators._checks import check_draws, check_gamma, require_choice, require_counts, require_number
 from ..errors import DataError
@@ -21,6 +23,7 @@ from ..transitions._checks import check_data, check_stages, require_transitions
 from ..transitions._clock import Clock, timed
 from ..transitions._discount import default_gamma
 from ..transitions._stages import staged
+from ..transitions._time_effects import examined
 from ._terms import require_varying_terms
 
 
@@ -38,8 +41,18 @@ def with_discount(settings: Mapping[str, Any], data: Transitions) -> dict[str, A
     return {**settings, "gamma": default_gamma(data, settings["horizon"]) if given is None else given}
 
 
-def as_fitted(data: Transitions, settings: Mapping[str, Any]) -> tuple[Transitions, Clock | None]:
-    """Checked, and with the stage or the visit where the fit has a use for that."""
+def takes_history(settings: Mapping[str, Any]) -> bool:
+    """Whether the classes can take columns that the user has not named."""
+    given = (settings[name] for name in ("approximator", "dynamics"))
+    return all(as_approximator(one).takes_more_inputs for one in given if one is not None)
+
+
+def as_fitted(
+    data: Transitions, settings: Mapping[str, Any], memory: Memory | None = None
+) -> tuple[Transitions, Clock | None]:
+    """Checked, and with the found columns and the stage or the visit, where the fit has a use for those."""
+    if memory:
+        data = memory.added_to(examined(data), Visits.of(data))
     data = checked_data(data, settings)
     if settings["horizon"]:
         return data, None
@@ -72,8 +85,14 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     step_regression(settings)
     if settings["horizon"] is not None:
         require_counts(horizon=settings["horizon"])
-    if not isinstance(settings["share_stages"], bool | np.bool_):
-        raise ValueError(f"share_stages must be True or False, not {settings['share_stages']!r}.")
+    for name in ("share_stages", "history"):
+        if not isinstance(settings[name], bool | np.bool_):
+            raise ValueError(f"{name} must be True or False, not {settings[name]!r}.")
+    if settings["history"] and not takes_history(settings):
+        raise ValueError(
+            "history=True adds columns, which a formula, a basis, or a kernel, network or regressor of your "
+            "own would not know. Name the history yourself, with lags=."
+        )
     if settings["share_stages"] and settings["horizon"] is None:
         raise ValueError("share_stages needs stages. Give their number as horizon.")
     if not isinstance(settings["support"], bool | np.bool_ | None):

@@ -52,6 +52,10 @@ class Stack(Approximator):
         return all(member.takes_factors for member in self.classes())
 
     @property
+    def takes_more_inputs(self) -> bool:  # type: ignore[override]
+        return all(member.takes_more_inputs for member in self.classes())
+
+    @property
     def ignores_background(self) -> bool:
         if len(kinds := {member.ignores_background for member in self.classes()}) > 1:
             raise ValueError("The members of a Stack must all treat the groups as exchangeable, or none may.")

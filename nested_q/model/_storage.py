@@ -19,6 +19,7 @@ from sklearn.base import clone
 from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
 from .._fqi.schemes import as_fitted, phases
+from .._patients.memory import Memory
 from .._rules.leaves import Leaf
 from .._tables.actions import ActionColumn
 from .._tables.groups import GroupColumn, Grouping
@@ -102,6 +103,8 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
         "ignores_background": q.grouping != schema.grouping,
         "draws": q.n_draws,
         "leaves": encode(fit.leaves),
+        "memory": encode(fit.memory and fit.memory[:3]),
+        "worth": encode(fit.worth),
         "history": fit.history.to_dict("list"),
         "dynamics_error": None if dynamics_error is None else encode(dynamics_error.to_dict("list")),
         "arrays": list(arrays),
@@ -201,4 +204,6 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
     clock = None
     if parts := _folder(arrays, "clock/"):
         clock = Clock(int(parts["column"]), parts["times"], parts["levels"])
-    return Fitted(settings, schema, q, history, errors and pd.DataFrame(errors), trained_on, leaves, clock)
+    memory = manifest["memory"] and Memory.from_plain(manifest["memory"], schema)
+    errors = errors and pd.DataFrame(errors)
+    return Fitted(settings, schema, q, history, errors, trained_on, leaves, clock, memory, manifest["worth"])

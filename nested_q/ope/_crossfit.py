@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from .._patients.search import find_memory
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.learners import Learners
 from ..approximators._checks import check_gamma, require_number
+from ..model._bedside import logged_visits
 from ..transitions import Transitions
 from ..transitions._episodes import products_before, sampled_rows, steps_of
+from ..transitions._stages import without_stages
 from ..transitions._transitions import splitter, take
 from . import _behavior, _outcomes, _warnings
 from ._behavior import Behavior
@@ -26,7 +29,7 @@ from ._gains import Gain, Pair, Side, instability
 from ._log import choose_horizon, within
 from ._markov import check_markov
 from ._panel import Panel
-from ._policies import PolicyLike, for_stages, in_order, is_unfitted, known_actions, query
+from ._policies import PolicyLike, for_stages, in_order, is_unfitted, known_actions, query, recalling
 from ._weights import Choices, weigh
 
 _MOST_ROWS = 20_000
@@ -100,12 +103,12 @@ class CrossFit:
         """The codes of those that are held out."""
         if not self.groups:
             return
-        self._asked = within(take(data, kept), horizon)
+        data = within(take(data, kept), horizon)
+        self._asked = replace(data, rewards=self.data.rewards[kept])
         actions = known_actions(self.data, [one for one in policies if not is_unfitted(one)])
         places = np.array([actions.index(label) for label in data.action_labels])
-        data = replace(
-            self._asked, schema=replace(data.schema, actions=actions), actions=places[self._asked.actions]
-        )
+        data = replace(self._with_history(self._asked), rewards=data.rewards, actions=places[data.actions])
+        data = replace(data, schema=replace(data.schema, actions=actions))
         rng, self._sample = np.random.default_rng(seed), sampled_rows(data)
         self._panel = panel = Panel.of(data, self.gamma).with_dropout(classifiers, rng)
         known = _settled(self.behavior, kept, places, panel) if self.behavior else None
@@ -113,6 +116,11 @@ class CrossFit:
             known = np.mean([panel.propensities(own_classifiers or classifiers, rng) for _ in tests], axis=0)
         self._usual: Array = known
         self._propensities = self.behavior.propensities[kept] if self.behavior else panel.taken(self._usual)
+
+    def _with_history(self, data: Transitions) -> Transitions:
+        """For the nuisances and the Markov check. A learned policy finds its own in each fold."""
+        memory = find_memory(self._given)
+        return memory.added_to(data, logged_visits(data, without_stages(data.schema))) if memory else data
 
     def training_part(self, number: int) -> Transitions:
         return take(self._given, ~self.tests[number])
@@ -122,7 +130,7 @@ class CrossFit:
 
     @cached_property
     def markov(self) -> pd.DataFrame:
-        return check_markov(self.data, seed=self.seed)
+        return check_markov(self._with_history(self.data), seed=self.seed)
 
     @property
     def numbers(self) -> range:
@@ -137,7 +145,7 @@ class CrossFit:
         asked[self._sample] = True
         if policy is not None:
             chances[asked] = in_order(
-                query(policy, take(self._asked, asked), "policy"), panel.data.action_labels
+                query(policy, take(recalling(policy, self._asked), asked), "policy"), panel.data.action_labels
             )
         members = _outcomes.regress(
             panel[train], panel[test], (chances[train], chances[test]), self._regressors, rng

@@ -195,6 +195,10 @@ class Gain:
         return self._worse("followers", min)
 
     @property
+    def effective_rows(self) -> float:
+        return min(self._worse("evidence", min), len(self.episodes))
+
+    @property
     def modelled(self) -> float:
         return self._worse("modelled", max)
 

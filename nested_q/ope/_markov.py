@@ -14,7 +14,8 @@ from .._dynamics import anchors as anchoring
 from .._dynamics.features import Features
 from .._dynamics.representation import Representation, Steps, indicators, learn
 from .._fqi.rows import action_columns
-from .._tables.history import RECALLING
+from .._patients import running
+from .._tables.history import FOUND, RECALLING
 from .._tables.schema import Scaler
 from .._usual_care.support import centres_of
 from .._utils.arrays import Array, Codes, Flags
@@ -25,7 +26,7 @@ from ..transitions._clock import timed
 from ..transitions._episodes import filled_next_states, steps_of
 from ..transitions._transitions import take
 
-_COLUMNS = ["column", "history", "predicts", "correlation", "t", "p", "helps", "confounds"]
+_COLUMNS = ["column", "history", "predicts", "correlation", "t", "p", "helps", "bias", "confounds"]
 _LEVEL = 0.05
 _MOST_ROWS = 50_000
 """A correlation is then known to well below a negligible one."""
@@ -33,6 +34,8 @@ _NEGLIGIBLE = 0.01
 """A partial correlation that the regressions' own errors can leave in a large table. Set on "clusters"."""
 _DETERMINED = 0.005
 """The share of its variance, below which a quantity is taken to follow from the state. Set by hand."""
+MEANINGFUL = 0.5
+"""A bias in standard errors. Such a one lowers the coverage of a 90% interval to 86%."""
 _INTERACTING_ROWS = 2000
 """Several times the most terms that the regression can then have."""
 _CELL_ROWS, _FEWEST_OTHERS, _MOST_CELLS = 30, 3, 300
@@ -49,9 +52,9 @@ def _owners(data: Transitions) -> list[Any]:
 
 
 def _recalled(data: Transitions) -> dict[Any, str]:
-    """The kind of each column that `lags` added."""
+    """The kind of each column that `lags` or a search added."""
     kinds = {column.name: column.derivation[0] for column in data.schema.columns if column.derivation}
-    return {name: kind for name, kind in kinds.items() if kind in RECALLING}
+    return {name: kind for name, kind in kinds.items() if kind in (*RECALLING, FOUND)}
 
 
 def _histories(data: Transitions, inputs: Array) -> _Named:
@@ -62,8 +65,8 @@ def _histories(data: Transitions, inputs: Array) -> _Named:
     values = np.c_[
         inputs, indicators(data.actions, len(data.action_labels)), data.rewards - data.rewards.mean()
     ]
-    earlier = pd.DataFrame(values).groupby(data.episodes).cumsum().to_numpy() - values
-    both = np.c_[np.roll(values, 1, 0), earlier / steps_of(data).clip(1)[:, None]]
+    steps = steps_of(data)
+    both = running.before(np.c_[values, running.sums(values, steps) / (steps + 1)[:, None]], steps)
     names, recalled = [(owner, kind) for kind in ("last", "mean") for owner in owners], _recalled(data)
     # Of what is history already, only a further lag is new.
     is_new = [owner not in recalled or (recalled[owner], kind) == ("lag", "last") for owner, kind in names]
@@ -158,8 +161,9 @@ def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
     Returns:
         A line for each state column, the action and the reward, the clearest first: which `history` of it
         (its "last" value or its "mean" so far) `predicts` what, their partial `correlation` with its `t`, a
-        `p` that allows for all pairs tried, whether it `helps` at the 5% level, and whether it `confounds`,
-        by predicting the action too. With too few later steps to test, there are no lines.
+        `p` that allows for all pairs tried, whether it `helps` at the 5% level, the `bias` that it could
+        cause by predicting the action too, in standard deviations, and whether it `confounds`, by a bias of
+        half a standard error of these rows. With too few later steps to test, there are no lines.
 
     References:
         Shah and Peters (2020), The hardness of conditional independence testing and the generalised
@@ -167,7 +171,7 @@ def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
     """
     require_transitions(data)
     data = timed(data)  # Or else any history that grows with time would stand in for the visit.
-    rng, of_outcomes, of_actions = np.random.default_rng(seed), [], []
+    rng, n_rows, of_outcomes, of_actions = np.random.default_rng(seed), len(data), [], []
     if len(data) > _MOST_ROWS:
         data = take(data, rng.random(data.subjects.max() + 1)[data.subjects] < _MOST_ROWS / len(data))
     is_later, is_seen = ~data.starts, data.usable & ~data.terminals
@@ -191,5 +195,9 @@ def check_markov(data: Transitions, *, seed: int = 0) -> pd.DataFrame:
             of_actions = pairs(actions, is_later, 0 * data.actions)
     table, habits = _tested(of_outcomes), _tested(of_actions)
     table["helps"] = table["p"] < _LEVEL
-    table["confounds"] = table["helps"] & table["column"].isin(habits["column"][habits["p"] < _LEVEL])
+    of_habit = (
+        habits[habits["p"] < _LEVEL].set_index("column")["correlation"].reindex(table["column"]).fillna(0)
+    )
+    table["bias"] = table["helps"] * np.abs(table["correlation"].to_numpy(float) * of_habit.to_numpy(float))
+    table["confounds"] = table["bias"] * np.sqrt(n_rows) > MEANINGFUL
     return table[_COLUMNS]

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from .._fqi.rows import action_columns
+from .._patients import running
 from .._tables.availability import is_available
 from .._tables.schema import Scaler, Schema
 from .._usual_care.habit import held_out_propensities
@@ -173,6 +173,4 @@ def _past(data: Transitions, states: Table) -> Array:
     """The last action, and the means of earlier states, actions and rewards, shrunk by one average row."""
     actions = standardized(action_codings(data.schema)[0][data.actions])
     values = np.c_[states, actions, standardized(data.rewards[:, None])]
-    earlier = np.roll(values, 1, axis=0) * ~data.starts[:, None]
-    sums = pd.DataFrame(earlier).groupby(data.starts.cumsum()).cumsum().to_numpy()
-    return np.c_[earlier[:, states.shape[1] : -1], sums / (steps_of(data) + 1)[:, None]]
+    return running.before(np.c_[actions, running.means(values, steps := steps_of(data), 0.0)], steps)

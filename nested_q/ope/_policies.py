@@ -169,8 +169,15 @@ def query(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
     return table
 
 
+def recalling(policy: PolicyLike, data: Transitions) -> Transitions:
+    """With any columns that its model has found. Call it while the episodes are still whole."""
+    function = as_function(policy)
+    return fitted(function.model).recalling(data) if isinstance(function, Policy) else data
+
+
 def _ask(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
-    function, states = as_function(policy), data.schema.decode(data.states, data.index)
+    function, data = as_function(policy), recalling(policy, data)
+    states = data.schema.decode(data.states, data.index)
     if not isinstance(function, Policy):
         groups = label_array(data.group_labels)[data.groups]
         own_states = states.iloc[:, : len(without_stages(data.schema).columns)].to_numpy(copy=True)
@@ -199,7 +206,7 @@ def in_order(table: pd.DataFrame, actions: tuple[Any, ...]) -> pd.DataFrame:
 
 def query_log(policy: PolicyLike, data: Transitions, horizon: int, gamma: float) -> Log:
     """`data` ends at the horizon. Actions that only the policy knows are added to its labels."""
-    goes_on = data.usable & ~data.terminals
+    logged, data, goes_on = data, recalling(policy, data), data.usable & ~data.terminals
     # Most next states are the next row's state, and the policy is not asked about those twice.
     is_new = goes_on & (np.roll(data.starts, -1) | (data.next_states != np.roll(data.states, -1, 0)).any(1))
     rows = np.r_[np.arange(len(data)), np.flatnonzero(is_new)]
@@ -210,5 +217,5 @@ def query_log(policy: PolicyLike, data: Transitions, horizon: int, gamma: float)
     following = np.where(goes_on[:, None], np.roll(here, -1, 0), here)
     following[is_new] = there
     codes = np.array([actions.index(label) for label in data.action_labels])[data.actions]
-    relabelled = replace(data, schema=replace(data.schema, actions=actions), actions=codes)
+    relabelled = replace(logged, schema=replace(logged.schema, actions=actions), actions=codes)
     return Log(relabelled, horizon, gamma, here, following)

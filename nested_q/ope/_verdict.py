@@ -13,6 +13,7 @@ from scipy import stats
 from .._tables.columns import listed
 from ..transitions import Transitions
 from ._gains import Gain
+from ._markov import MEANINGFUL
 
 SHOWN = ["verdict", "gain", "lower", "upper", "value", "baseline", "episodes", "ess"]
 _ENDS = ["value_lower", "value_upper", "baseline_lower", "baseline_upper"]
@@ -59,7 +60,9 @@ def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict
     }
     line |= {"ess": gain.effective_episodes, "agreement": gain.agreement}
     line |= {"supported": not gain.lack, "modelled": gain.modelled}
-    helping, confounding = (markov["column"][markov[kind]] for kind in ("helps", "confounds"))
+    # The wider the interval, the less of it the same bias is.
+    helping = markov["column"][markov["helps"]]
+    confounding = markov["column"][markov["bias"] * math.sqrt(gain.effective_rows) > MEANINGFUL]
     reasons = [f"The gain over {baseline} is {difference:.3g}, and may be from {lower:.3g} to {upper:.3g}."]
     if gain.is_constant:
         reason = "Every episode has the same total reward, so no effect can show. Check the reward."
@@ -102,7 +105,9 @@ def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict
             "estimate is confounded, however many episodes there are. Add that history, with lags= (--lags)."
         )
     elif len(helping):
-        reasons.append(f"The state is not Markov, which may bias this: add the history of {listed(helping)}.")
+        reasons.append(
+            f"The history of {listed(helping)} says more than the state, but would hardly bias this."
+        )
     return line | {"reason": " ".join(reasons)}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from .._patients.memory import without_found
 from .._tables.columns import listed
 from .._tables.labels import find
 from .._utils.arrays import Array
@@ -48,7 +49,7 @@ def training_episodes(policy: Any, data: Transitions) -> str:
     if not isinstance(policy, Policy) or is_unfitted(policy):
         return ""
     fit = fitted(policy.model)
-    states = fit.schema.parse(data.schema.decode(data.states, data.index))
+    states = without_found(fit.schema).parse(data.schema.decode(data.states, data.index))
     codes = np.array([find(label, fit.schema.actions) or 0 for label in data.action_labels])
     shared = shared_episodes(fit.trained_on, states, replace(data, actions=codes[data.actions]))
     return f"The policy was fitted on at least {shared} of these {data.starts.sum()} episodes" * bool(shared)

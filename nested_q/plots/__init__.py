@@ -4,7 +4,17 @@
 columns take the value given in `at`, or else the group's median or commonest category.
 """
 
-from ._model import contrast, convergence, policy, q_bands
+from ._model import contrast, convergence, patient, policy, q_bands
 from ._results import calibration, comparison, evaluation, shap
 
-__all__ = ["calibration", "comparison", "contrast", "convergence", "evaluation", "policy", "q_bands", "shap"]
+__all__ = [
+    "calibration",
+    "comparison",
+    "contrast",
+    "convergence",
+    "evaluation",
+    "patient",
+    "policy",
+    "q_bands",
+    "shap",
+]

@@ -12,9 +12,12 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from .._tables.labels import codes
+from .._tables.protocol import Course
 from .._utils.arrays import Array
+from ..errors import DataError
 from ..model import NFQI
 from ..model._estimator import fitted
 from ..posterior import Interval
@@ -114,6 +117,35 @@ def contrast(
     _band(ax, grid.sweeps[0], difference.mean, lower, upper, COLOURS[0])
     ax.axhline(0, color="black", linewidth=0.8)
     return _finish_bands(ax, grid, f"Q({action}) − Q({baseline})", interval)
+
+
+def patient(
+    model: NFQI,
+    rows: Any,
+    action: Any,
+    baseline: Any,
+    group: Any = None,
+    *,
+    level: float = 0.9,
+    ax: Axes | None = None,
+) -> Axes:
+    """One patient's Q(action) − Q(baseline) at each visit, given the `rows` before it, with intervals."""
+    schema = fitted(model).schema
+    frame = schema.as_frame(rows)
+    course = Course.read(frame, schema.protocol, "This plot follows a patient.")
+    if (n_patients := np.sum(course.steps == 0)) != 1:
+        raise DataError(f"This plot follows one patient, but the rows are of {n_patients}.")
+    difference = model.posterior(frame, group).contrast(action, baseline)
+    lower, upper = interval = difference.interval(level)
+    ax, visits, order = axes_or_new(ax), course.steps + 1, course.order
+    ax.vlines(visits, lower[order], upper[order], color=COLOURS[0])
+    ax.plot(visits, difference.mean[order], "o-", color=COLOURS[0], linewidth=0.8, markersize=4)
+    ax.axhline(0, color="black", linewidth=0.8)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="visit", ylabel=literal(f"Q({action}) − Q({baseline})"))
+    name = ", ".join(f"{key} {frame[key].iloc[0]}" for key in schema.protocol.episode)
+    add_title(ax, f"{name}: {interval.description.partition(':')[0]}")
+    return ax
 
 
 def _edges(centres: Array) -> Array:

@@ -88,6 +88,7 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         if isinstance(roles.time_unit, int | float | None)
         else str(roles.time_unit),
         lags=states.lags,
+        open_to_history=roles.lags is None,
         carries=roles.impute == "carry",
         available=available,
         weight=kinds,

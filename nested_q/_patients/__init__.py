@@ -1,0 +1,1 @@
+"""The third level of the hierarchy: what a patient's own past says, beyond the state."""
