@@ -31,6 +31,8 @@ _AVOIDED, _FEW_ROWS = 4, 15
 """An action is avoided where it has a quarter of an even chance. So many rows of a rarity speak for it."""
 _MOST_SPREAD = 2.0
 """The sum of a step's absolute weights, over their sum."""
+_STRENGTHS = 4.0 ** np.arange(12)
+"""Of a ridge, tried in turn until the weights keep to that."""
 _MOST_LEVERAGE = 0.9
 
 
@@ -64,7 +66,7 @@ def _step(inputs: Array, flow: Array, ratios: Array, sizes: Array, known: Array,
     shares = followers * weights / (weights.sum() or 1) + _STAND_INS * known / (known.sum() or 1)
     gram, imbalance = (inputs.T * shares) @ inputs, (flow - flow * kept) @ inputs
     # Balance beyond the followers' range takes negative weights, which would multiply from step to step.
-    for strength in 4.0 ** np.arange(12):
+    for strength in _STRENGTHS:
         penalties = np.r_[1e-9, np.full(inputs.shape[1] - 1, strength)]
         slopes = (inverse := np.linalg.inv(gram + np.diag(penalties))) @ imbalance
         balancing = shares * (inputs @ slopes)
@@ -134,8 +136,12 @@ def _pooled(
     """
     wanted, found = (np.c_[fit.reach * own, inputs] for own in (rarities.wanted, rarities.found))
     imbalance = (fit.noise * flow) @ wanted - (fit.noise * weights * (shares > 0)) @ found
-    leftover = np.linalg.solve((found.T * shares) @ found + np.eye(found.shape[1]), imbalance)
-    return shares * (found @ leftover) / fit.noise, leftover
+    gram = (found.T * shares) @ found
+    for strength in _STRENGTHS:
+        slopes = np.linalg.solve(gram + strength * np.eye(len(gram)), imbalance)
+        if np.abs(further := shares * (found @ slopes) / fit.noise).sum() <= _MOST_SPREAD * abs(flow.sum()):
+            break
+    return further, strength * slopes
 
 
 def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
