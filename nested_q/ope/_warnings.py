@@ -19,6 +19,7 @@ from ..model._estimator import fitted
 from ..transitions import Transitions
 from ..transitions._episodes import steps_of
 from ..transitions._fingerprints import shared_episodes
+from ..transitions._stages import with_stages
 from ..transitions._leakage import leak
 from ._behavior import Behavior
 from ._estimators import Episodes
@@ -49,6 +50,7 @@ def training_episodes(policy: Any, data: Transitions) -> str:
     if not isinstance(policy, Policy) or is_unfitted(policy):
         return ""
     fit = fitted(policy.model)
+    data = with_stages(data) if fit.schema.has_stages else data
     states = without_found(fit.schema).parse(data.schema.decode(data.states, data.index))
     codes = np.array([find(label, fit.schema.actions) or 0 for label in data.action_labels])
     shared = shared_episodes(fit.trained_on, states, replace(data, actions=codes[data.actions]))
