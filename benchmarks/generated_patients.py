@@ -8,7 +8,6 @@ from pathlib import Path
 import click
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
 
 import nested_q as nq
 from nested_q._patients.search import find_memory
@@ -18,7 +17,7 @@ from nested_q.envs import GeneratedProblem
 
 from .study import study_command
 
-_PROBLEMS = {"own response": 20, "own level": 8, "alike": 200}
+_PROBLEMS = {"own response": 20, "own level": 6, "alike": 100}
 _EPISODES, _LEVEL, _PATIENTS, _VISITS = 1500, 0.9, 60, (1, 10)
 _CLEARLY = 0.02
 """Standard deviations of the logged returns. A share of a smaller gap is noise."""
@@ -67,7 +66,7 @@ def trial(seed: int, patients: str, method: str) -> dict:
             model = nq.choose_model(data, **settings).model
         else:
             kind = approximator(method) if method in APPROXIMATORS else nq.FactoredModel()
-            model = clone(nq.NFQI(kind, support=0.01, draws=64, **settings)).fit(data)
+            model = nq.NFQI(kind, support=0.01, draws=64, **settings).fit(data)
         name = "with" if history else "without"
         found |= {f"seconds {name}": time.process_time() - start, name: value(model)}
         if history and patients == "own response":

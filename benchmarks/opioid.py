@@ -9,21 +9,8 @@ import pandas as pd
 import nested_q as nq
 from nested_q.approximators import GaussianProcess
 
-_HISTORIES = {
-    "none": None,
-    "the reward's mean": {"clean_next_week": "mean"},
-    "last week": 1,
-    "both, and more means": {
-        "dose_mg": [1, "mean"],
-        "days_dosed": [1, "mean"],
-        "urine": 2,
-        "dose_change": 1,
-        "clean_next_week": "mean",
-    },
-}
 
-
-def transitions(frame: pd.DataFrame, lags: object = None) -> nq.Transitions:
+def transitions(frame: pd.DataFrame) -> nq.Transitions:
     return nq.Transitions.from_frame(
         frame,
         episode="patient",
@@ -34,30 +21,28 @@ def transitions(frame: pd.DataFrame, lags: object = None) -> nq.Transitions:
         group="medication",
         background="buprenorphine",
         terminal="left_care",
-        lags=lags,
     )
 
 
 @click.command()
 @click.argument("table", type=click.Path(exists=True, path_type=Path))
 def main(table: Path) -> None:
-    """On the weekly doses of trial CTN-0027: raises at high doses, five verdicts, and what history does."""
+    """On the weekly doses of trial CTN-0027: raises at high doses, the Markov check, and five verdicts."""
     warnings.simplefilter("ignore")
     frame = pd.read_csv(table)
     data = transitions(frame)
     high, recipe = frame.query("medication == 'buprenorphine' and dose_mg >= 32"), nq.choose_model(data).model
-    raises = {"usual care": high["dose_change"], "recipe": recipe.predict(high)}
+    raises = {"usual care": high["dose_change"], "recipe": recipe.predict(high.join(recipe.recall(frame)))}
     for support in (False, True):
         raises[f"gp, support={support}"] = nq.NFQI(GaussianProcess(), support=support).fit(data).predict(high)
     for name, actions in raises.items():
         click.echo(f"{name}: {(actions == 'raise').sum()} raises in {len(high)} weeks at 32 mg or more")
+    click.echo(f"Without history\n{nq.ope.check_markov(data).round(3).to_string()}")
     for seed in range(5):
-        result = nq.ope.assess(data, nq.NFQI(recipe.approximator, support=True, seed=seed), seed=seed)
-        click.echo(result.verdict.drop(columns="reason").round(2).to_string(header=not seed))
-    click.echo(f"{result}\n\n{result.markov.to_string()}")
-    for name, lags in _HISTORIES.items():
-        helping = nq.ope.check_markov(transitions(frame, lags)).query("helps")
-        click.echo(f"\nHistory: {name}\n{helping.round(3).to_string()}")
+        result = nq.analyze(data, seed=seed)
+        click.echo(f"\nSeed {seed}: {result.model.history_columns_}")
+        for table in (result.verdict.drop(columns="reason"), result.markov):
+            click.echo(table.round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from sklearn.neighbors import NearestNeighbors
 
 from .._utils import products
 from .._utils.arrays import Array, Codes, Flags
@@ -15,6 +17,8 @@ FOLDS = 5
 _DETERMINED = 0.005
 """The share of its variance, below which a quantity is taken to follow from the state."""
 _SEARCHES = 4
+_NEIGHBOURS = 10
+"""Their noise then adds a tenth to a test's variance."""
 
 
 def _orthonormal(design: Array, norms: Array | None = None) -> Array:
@@ -61,9 +65,21 @@ class Screen:
     Args:
         outcomes: Their places among `Coding.outcomes`; −1 is the ending.
         values, design, terms: For those rows. The terms are the candidates'.
+        subjects, folds, positions: For all rows. Like states have near positions.
     """
 
-    def __init__(self, rows: Codes, outcomes: Codes, values: Array, design: Array, terms: Array) -> None:
+    def __init__(
+        self,
+        rows: Codes,
+        outcomes: Codes,
+        values: Array,
+        design: Array,
+        terms: Array,
+        subjects: Codes,
+        folds: Codes,
+        positions: Array,
+    ) -> None:
+        self._subjects, self._folds, self._positions = subjects[rows], folds[rows], positions[rows]
         self.rows, self.outcomes, self.values, self.terms = rows, outcomes, values - values.mean(0), terms
         self._basis, self._sizes = _orthonormal(design), (terms**2).sum(0)
         self._free = self._sizes - ((self._basis.T @ terms) ** 2).sum(0)
@@ -95,10 +111,23 @@ class Screen:
         scores = np.c_[own, np.abs(self.left.T @ self.terms) / np.sqrt(free)] / noise[:, None]
         return np.where(scores > LEAST_CORRELATION * np.sqrt(len(self.rows)), scores, 0)
 
-    def helps(self, place: int, term: Array, subjects: Codes, folds: Codes, bar: float) -> bool:
+    @cached_property
+    def _neighbours(self) -> tuple[Codes, Array]:
+        """(row, neighbour) other subjects' rows in like states, and their weights."""
+        # Without the jitter, all rows in one discrete state would have the same few.
+        positions = self._positions + np.random.default_rng(0).normal(0, 0.01, self._positions.shape)
+        search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, len(positions) - 1))
+        rows = search.fit(positions.astype(np.float32)).kneighbors(return_distance=False)
+        are_others = self._subjects[rows] != self._subjects[:, None]
+        return rows, are_others / are_others.sum(1, keepdims=True).clip(1)
+
+    def helps(self, place: int, term: Array, bar: float) -> bool:
         """Whether the term is clear beside the subjects' own spread, and lowers the held-out error."""
-        left, subjects, folds = self.left[:, place], subjects[self.rows], folds[self.rows]
+        left, subjects, folds = self.left[:, place], self._subjects, self._folds
         term = _less(_less(term, self._basis), _beyond(self.curves[place].basis, self._basis))
+        # What the regression misses of a state, other subjects in that state show too.
+        near, weights = self._neighbours
+        term = term - (term[near] * weights).sum(1)
         by_subject = np.bincount(subjects, term * left)
         pooled = (term @ term) * (left @ left) / (len(left) - self._basis.shape[1])
         moments, sizes = (own.sum() - own for own in (np.bincount(folds, term * x) for x in (left, term)))

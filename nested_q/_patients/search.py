@@ -70,7 +70,18 @@ def _screens(offer: Candidates, terms: Array) -> list[Screen]:
         own = np.c_[design, slopes] if rows.sum() > 10 * (design.shape[1] + slopes.shape[1]) else design
         if rows.sum() > 2 * own.shape[1] and (varies := np.ptp(values[rows], axis=0) > 0).any():
             kept = values[rows][:, varies].astype(float)
-            screens.append(Screen(np.flatnonzero(rows), outcomes[varies], kept, own[rows], terms[rows]))
+            screens.append(
+                Screen(
+                    np.flatnonzero(rows),
+                    outcomes[varies],
+                    kept,
+                    own[rows],
+                    terms[rows],
+                    offer.subjects,
+                    offer.folds,
+                    np.c_[states, offer.predictors[:, -1]],
+                )
+            )
     return screens
 
 
@@ -104,7 +115,7 @@ class _Search:
             term = self._offer.of_traits(screen.left[:, [place]], screen.rows)[:, 0, test]
         else:
             term = screen.terms[:, test - _SUMMARIES]
-        return screen.helps(place, term, self._offer.subjects, self._offer.folds, bar)
+        return screen.helps(place, term, bar)
 
     def _keep(self, screen: Screen, place: int, test: int) -> None:
         offer, outcome = self._offer, int(screen.outcomes[place])

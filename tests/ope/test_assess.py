@@ -149,17 +149,26 @@ def test_a_lagged_effect_is_named_and_withholds_the_verdict_if_it_confounds(habi
     states = rng.normal(size=(3000, 2))
     lagged = np.roll(states[:, 1], 1)
     actions = (habit_knows * lagged + rng.logistic(size=3000) > 0).astype(int)
-    data = nq.Transitions.from_arrays(
-        states=states,
-        next_states=np.roll(states, -1, 0),
-        actions=actions,
-        rewards=actions + lagged + rng.normal(size=3000),
-        episodes=np.arange(3000) // 6,
+    frame = pd.DataFrame({"x0": states[:, 0], "x1": states[:, 1], "action": actions})
+    frame = frame.assign(
+        reward=actions + lagged + rng.normal(size=3000), episode=frame.index // 6, time=frame.index % 6
     )
-    result = assess(data, lambda states, groups: np.eye(2)[[1] * len(states)])
+    roles = {name: name for name in ("episode", "time", "action", "reward")} | {"last_rows": "terminal"}
+    result, found = (
+        assess(
+            nq.Transitions.from_frame(frame, state=["x0", "x1"], lags=lags, **roles),
+            lambda states, groups: np.eye(2)[[1] * len(states)],
+            gamma=1,
+        )
+        for lags in (0, None)
+    )
     assert result.markov.query("helps")[["column", "history"]].iloc[0].tolist() == ["x1", "last"]
     assert line_of(result).verdict == ("cannot tell" if habit_knows else "better")
     assert "history of 'x1'" in line_of(result).reason
+    # Left to itself, the verdict adds that history. Treating the untreated half gains 3 in six steps.
+    assert not found.markov["helps"].any()
+    assert line_of(found).verdict == "better"
+    assert line_of(found).gain == pytest.approx(3, abs=0.6)
 
 
 @pytest.mark.filterwarnings("ignore::nested_q.DataWarning")
@@ -212,3 +221,15 @@ def test_levels_that_differ_only_by_rounding_do_not_stop_the_markov_check():
     }
     data = nq.Transitions.from_arrays(states=states, next_states=np.roll(states, -1), **rows)
     assert not check_markov(data)["helps"].any()
+
+
+@pytest.mark.filterwarnings("ignore::nested_q.FitWarning")
+@pytest.mark.parametrize("horizon", [None, 3])
+def test_a_fitted_model_that_uses_the_visit_is_assessed_on_other_patients(horizon):
+    problem = nq.envs.GeneratedProblem(0, steps="2 to 4", endings="planned", habit="randomized", episodes=500)
+    seen, other = (nq.Transitions.from_frame(problem.log(seed), **problem.roles) for seed in (0, 1))
+    horizon = horizon and problem.horizon
+    model = nq.NFQI(nq.approximators.HierarchicalLinear(), horizon=horizon, draws=8).fit(seen)
+    line, truth = assess(other, model, level=0.99).verdict.iloc[0], problem.gain(model, episodes=2000)
+    assert model.uses_time_
+    assert line["lower"] < truth["background"] < line["upper"]

@@ -309,3 +309,35 @@ def test_the_opioid_table_needs_no_lags(opioid_csv):
     markov = nq.ope.assess(data, lambda states, _: np.tile([1.0, 0, 0], (len(states), 1)), horizon=2).markov
     assert not markov["confounds"].any()
     assert markov["correlation"].abs().max() < 0.1
+
+
+DESIGNS = {
+    "two group columns": ({"group": ["g", "site"], "background": {"g": "typical"}}, {}),
+    "carried blanks": ({"state": ["blanks", "ward"], "impute": "carry"}, {}),
+    "two action columns": ({"action": ["a", "ward"]}, {}),
+    "dates": ({"time": "date", "weight": {"frequency": "copies"}}, {}),
+    "yes or no": ({"reward": "well", "terminal": None, "last_rows": "truncated"}, {}),
+    "stages": ({"state": ["x", "late"]}, {"horizon": 8}),
+}
+
+
+@pytest.mark.parametrize(("roles", "settings"), DESIGNS.values(), ids=DESIGNS)
+def test_the_bedside_computes_the_columns_of_the_fit_in_any_design(roles, settings):
+    frame, rng = clinic(150, 8), np.random.default_rng(0)
+    frame = frame.assign(
+        g=np.where(frame["id"] % 5, "typical", "renal"),
+        site=frame["id"] % 3,
+        ward=rng.choice(["east", "west"], len(frame)),
+        blanks=frame["x"].mask(rng.random(len(frame)) < 0.1),
+        date=pd.Timestamp("2020-01-01") + pd.to_timedelta(3 * frame["id"] + 7 * frame["visit"], "D"),
+        copies=1 + frame["id"] % 2,
+        well=frame["y"] > 3,
+        late=frame["x"].mask(frame["visit"] == 0) + 1,
+    )
+    data = transitions(frame, **roles)
+    model = nq.NFQI(QUICK["linear"], gamma=0.5, history=True, draws=8, **settings).fit(data)
+    seen = fitted(model).view(data)
+    assert len(model.history_columns_) == 2
+    assert_allclose(
+        seen.schema.decode(seen.states)[[*model.history_columns_]], model.recall(frame).loc[seen.index]
+    )
