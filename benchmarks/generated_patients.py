@@ -61,7 +61,7 @@ def trial(seed: int, patients: str, method: str) -> dict:
         found["filtering"] = value(problem.filtering)
     # Where nothing is found, both fits are the same.
     for history in (False, True) if found["finds"] else ():
-        start, settings = time.process_time(), {"history": history, "seed": seed, "device": "cpu"}
+        start, settings = time.process_time(), {"find_history": history, "seed": seed, "device": "cpu"}
         if method == "recipe":
             model = nq.choose_model(data, **settings).model
         else:

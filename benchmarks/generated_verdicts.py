@@ -39,7 +39,7 @@ def _lines(method: str, table: pd.DataFrame, truth: pd.Series, scale: float) -> 
 def _model(seed: int) -> nq.NFQI:
     """The classes take turns. A number for the support keeps a fit from deferring, which is no test."""
     name = _CLASSES[seed % len(_CLASSES)]
-    settings = {"support": 0.01, "draws": 16, "history": True, "seed": seed, "device": "cpu"}
+    settings = {"support": 0.01, "draws": 16, "find_history": True, "seed": seed, "device": "cpu"}
     return nq.NFQI(nq.FactoredModel() if name == "factored" else approximator(name), **settings)
 
 

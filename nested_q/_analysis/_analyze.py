@@ -82,7 +82,7 @@ def analyze(
         seed: Of the folds, and of each candidate that has none of its own. None draws one.
         n_jobs, progress: As for `compare`.
         checkpoint: A file to keep each finished part in. The same call then resumes from it.
-        settings: For every candidate's `NFQI`, such as `forbid`. `support` and `history` are True unless
+        settings: For every candidate's `NFQI`, such as `forbid`. `support` and `find_history` are True unless
             they are given.
     """
     require_transitions(data)

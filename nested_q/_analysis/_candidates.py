@@ -68,10 +68,10 @@ class Candidates:
             checked_data(data, model.get_params(deep=False))
             models[name] = clone(model)
         # Members of a stack share their columns, so all search for history or none does.
-        if "history" not in settings and all(
+        if "find_history" not in settings and all(
             takes_history(m.get_params(deep=False)) for m in models.values()
         ):
-            models = {name: model.set_params(history=True) for name, model in models.items()}
+            models = {name: model.set_params(find_history=True) for name, model in models.items()}
         return cls(models, settings, rule_depth)
 
     def compare(

@@ -64,7 +64,7 @@ def analyze(
         data, models, behavior = study(approximator or ["auto"], propensity=propensity, **options)
     for caught in of_table:
         warnings.warn(caught.message, stacklevel=1)
-    settings = next(iter(models.values())).get_params(deep=False) | {"history": options["history"]}
+    settings = next(iter(models.values())).get_params(deep=False) | {"find_history": options["find_history"]}
     settings = {
         name: value for name, value in settings.items() if value is not None and name != "approximator"
     }

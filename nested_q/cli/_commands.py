@@ -106,7 +106,7 @@ def fit(
     data, models, _ = study([approximator], **options)
     with removing_checkpoints_last():
         if approximator == "auto":
-            given = models["auto"].get_params(deep=False) | {"history": options["history"]}
+            given = models["auto"].get_params(deep=False) | {"find_history": options["find_history"]}
             settings = {name: value for name, value in given.items() if value is not None}
             del settings["approximator"]
             choice = nq.choose_model(data, **settings)

@@ -253,7 +253,7 @@ class Study(NamedTuple):
 
 def study(approximators: list[str], table: Path, propensity: str | None = None, **options: Any) -> Study:
     models = {name: NFQI(one) for name, one in _approximators(approximators, options).items()}
-    options["horizon"], options["history"] = options.pop("stages"), bool(options["history"])
+    options["horizon"], options["find_history"] = options.pop("stages"), bool(options["find_history"])
     settings = {name: options.pop(name) for name in models[approximators[0]].get_params() if name in options}
     for name, model in models.items():
         model.set_params(**settings)

@@ -197,6 +197,7 @@ model_options = with_options(
     ),
     click.option(
         "--history/--no-history",
+        "find_history",
         default=None,
         help="Add what a patient's earlier rows say. By default only analyze and --approximator auto do.",
     ),

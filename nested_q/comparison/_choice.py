@@ -127,12 +127,12 @@ def choose_model(data: Transitions, **settings: Any) -> Choice:
     The weights are those of `compare` with 3 folds and 32 draws, on at most 12,000 rows.
 
     Args:
-        settings: For `NFQI`, such as `gamma`, `forbid` and `seed`. `support` and `history` are True unless
-            they are given.
+        settings: For `NFQI`, such as `gamma`, `forbid` and `seed`. `support` and `find_history` are True
+            unless they are given.
     """
     require_transitions(data)
     given = NFQI(approximator("linear"), support=True).set_params(**settings).get_params(deep=False)
-    given["history"] = settings.get("history", takes_history(given))
+    given["find_history"] = settings.get("find_history", takes_history(given))
     check_settings(given)
     data, given = examined(data), with_discount(given, data)
     checked_data(data, given)

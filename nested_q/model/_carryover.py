@@ -48,7 +48,7 @@ def missed_effect(fit: Fitted, data: Transitions) -> str | None:
             return (
                 f"The fit of stage {stage + 1} misses an effect of the action before it{how} "
                 f"(t = {t.max():.1f}), so the contrasts of stage {stage} are biased. Put that action and its "
-                "state among the later stage's columns with `lags`; the linear class also needs their "
-                "product in its `formula`, such as 'age * action_lag1'."
+                "state among the later stage's columns, with `lags` or find_history=True; the linear class "
+                "also needs their product in its `formula`, such as 'age * action_lag1'."
             )
     return None

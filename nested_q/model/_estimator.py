@@ -70,7 +70,7 @@ class NFQI(BaseEstimator):
             is its visit, from 1. None fits one Q, which takes the visit as an input only if that predicts the
             action, the reward or the ending.
         share_stages: First fit one Q to all stages, and shrink each stage towards it by a learned amount.
-        history: Add to the state whatever of a patient's earlier rows helps to predict what follows: their
+        find_history: Add to the state whatever of a patient's earlier rows predicts what follows: their
             own level and response, last values and running means. A table with `lags` is left as it is.
         scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
@@ -101,7 +101,7 @@ class NFQI(BaseEstimator):
         actions_, groups_: The user's labels; any background group comes first.
         gamma_: The discount that was used.
         uses_time_: Whether Q depends on the visit, so that `predict` needs the time column or `stage`.
-        history_columns_: The names of the columns that `history=True` has added.
+        history_columns_: The names of the columns that `find_history=True` has added.
         approximator_: The fitted clone. In a scheme of several phases, that of the first.
         history_: One line per iteration; `chosen` marks the one that each phase kept.
         converged_: Whether those met `tol`.
@@ -118,7 +118,7 @@ class NFQI(BaseEstimator):
         gamma: float | None = None,
         horizon: int | None = None,
         share_stages: bool = False,
-        history: bool = False,
+        find_history: bool = False,
         scheme: str = "joint",
         draws: int | None = None,
         q_range: tuple[float, float] | None = None,
@@ -138,7 +138,7 @@ class NFQI(BaseEstimator):
         self.gamma = gamma
         self.horizon = horizon
         self.share_stages = share_stages
-        self.history = history
+        self.find_history = find_history
         self.scheme = scheme
         self.draws = draws
         self.q_range = q_range
@@ -174,7 +174,7 @@ class NFQI(BaseEstimator):
         """
         # Check.
         settings = self._checked_settings(given := data)
-        memory = find_memory(given) if settings["history"] else None
+        memory = find_memory(given) if settings["find_history"] else None
         data, clock = as_fitted(given, settings, memory)
         saved = None if checkpoint is None else Checkpoint(checkpoint, settings, data)
         with fitting_context():
@@ -323,7 +323,7 @@ class NFQI(BaseEstimator):
         return with_own_responses(fit, fit.posterior(*parsed))
 
     def recall(self, rows: Any, group: Any = None, *, new_groups: bool = False) -> pd.DataFrame:
-        """The columns that `history=True` has found, for each of a patient's rows so far.
+        """The columns that `find_history=True` has found, for each of a patient's rows so far.
 
         A frame that holds them needs no earlier rows for `predict`.
         """
@@ -400,7 +400,7 @@ class NFQI(BaseEstimator):
 
         A "coefficient" is the shared one or what a group adds to it. An "sd" is the prior standard deviation
         of what groups add, and "correlation" that of their intercepts and slopes. "noise" is the residuals'.
-        Where `history=True` has found patient effects, their components follow, for any class.
+        Where `find_history=True` has found patient effects, their components follow, for any class.
         """
         return coefficient_table(fitted(self), level)
 

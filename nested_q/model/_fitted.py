@@ -64,7 +64,7 @@ class Fitted:
     clock: Clock | None = None
     """What `q` leaves out, where time matters and there is no horizon."""
     memory: Memory | None = None
-    """Of the columns that `history=True` has found."""
+    """Of the columns that `find_history=True` has found."""
     worth: Array | None = None
     """(step, trait) what a unit of each outcome adds to the return, where patients' responses differ."""
     past: Past | None = None

@@ -106,7 +106,7 @@ def _in_place_of_rows(rows: Array, description: np.ndarray | None, linear: Any) 
 
 
 def _from_2(manifest: Manifest, arrays: Arrays) -> None:
-    manifest["settings"]["history"] = False
+    manifest["settings"]["find_history"] = False
     manifest |= {"memory": None, "worth": None}
     if "support/centres" in arrays:
         arrays["support/cells"] = arrays.pop("support/centres")

@@ -85,13 +85,13 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     step_regression(settings)
     if settings["horizon"] is not None:
         require_counts(horizon=settings["horizon"])
-    for name in ("share_stages", "history"):
+    for name in ("share_stages", "find_history"):
         if not isinstance(settings[name], bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {settings[name]!r}.")
-    if settings["history"] and not takes_history(settings):
+    if settings["find_history"] and not takes_history(settings):
         raise ValueError(
-            "history=True adds columns, which a formula, a basis, or a kernel, network or regressor of your "
-            "own would not know. Name the history yourself, with lags=."
+            "find_history=True adds columns, which a formula, a basis, or a kernel, network or regressor "
+            "of your own would not know. Name the history yourself, with lags=."
         )
     if settings["share_stages"] and settings["horizon"] is None:
         raise ValueError("share_stages needs stages. Give their number as horizon.")

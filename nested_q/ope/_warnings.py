@@ -19,8 +19,8 @@ from ..model._estimator import fitted
 from ..transitions import Transitions
 from ..transitions._episodes import steps_of
 from ..transitions._fingerprints import shared_episodes
-from ..transitions._stages import with_stages
 from ..transitions._leakage import leak
+from ..transitions._stages import with_stages
 from ._behavior import Behavior
 from ._estimators import Episodes
 from ._log import Log

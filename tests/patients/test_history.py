@@ -48,7 +48,7 @@ def transitions(frame, **roles):
 
 
 def fit(frame, approximator=QUICK["linear"], **settings):
-    return nq.NFQI(approximator, **{"gamma": 0, "history": True} | settings).fit(transitions(frame))
+    return nq.NFQI(approximator, **{"gamma": 0, "find_history": True} | settings).fit(transitions(frame))
 
 
 FRAME, NEW = clinic(), clinic(400, seed=1)
@@ -107,7 +107,7 @@ def found_of_every_kind():
     frame = pd.concat(tables, ignore_index=True).assign(terminal=lambda t: t["time"] == 5)
     roles = {name: name for name in ("episode", "time", "action", "reward", "terminal")}
     data = nq.Transitions.from_frame(frame, state=["x"], **roles)
-    model = nq.NFQI(QUICK["linear"], history=True, draws=16).fit(data)
+    model = nq.NFQI(QUICK["linear"], find_history=True, draws=16).fit(data)
     names = " ".join(model.history_columns_)
     assert all(kind in names for kind in ("own response of next x", "mean", "2 visits earlier"))
     # What a fit learns from is what the bedside computes.
@@ -170,7 +170,7 @@ def test_rows_may_come_in_any_order_and_the_latest_without_its_action(model):
 
 
 def test_a_harm_is_recalled_with_the_sign_of_the_reward(model):
-    harm = nq.NFQI(QUICK["linear"], gamma=0, history=True).fit(
+    harm = nq.NFQI(QUICK["linear"], gamma=0, find_history=True).fit(
         transitions(FRAME.assign(y=-FRAME["y"]), minimize=True)
     )
     assert_allclose(harm.recall(NEW.assign(y=-NEW["y"])), model.recall(NEW))
@@ -180,20 +180,22 @@ def test_a_markov_log_gets_none_and_the_same_fit():
     frame = clinic(spreads=(0, 0))
     found = fit(frame)
     assert found.history_columns_ == ()
-    assert_array_equal(found.posterior(frame).draws, fit(frame, history=False).posterior(frame).draws)
+    assert_array_equal(found.posterior(frame).draws, fit(frame, find_history=False).posterior(frame).draws)
 
 
 @pytest.mark.parametrize("form", GeneratedProblem.AXES["form"])
 def test_a_curve_in_the_state_does_not_pass_for_history(form):
     problem = GeneratedProblem(7, form=form, patients="alike", steps="5 to 10", episodes=500, effect="large")
     data = nq.Transitions.from_frame(problem.log(), **problem.roles)
-    assert nq.NFQI(QUICK["linear"], history=True, draws=4, max_iter=1).fit(data).history_columns_ == ()
+    assert nq.NFQI(QUICK["linear"], find_history=True, draws=4, max_iter=1).fit(data).history_columns_ == ()
 
 
 @pytest.mark.parametrize("lags", [0, {"y": 1}])
 def test_lags_decide(lags):
     assert (
-        nq.NFQI(QUICK["linear"], gamma=0, history=True).fit(transitions(FRAME, lags=lags)).history_columns_
+        nq.NFQI(QUICK["linear"], gamma=0, find_history=True)
+        .fit(transitions(FRAME, lags=lags))
+        .history_columns_
         == ()
     )
 
@@ -213,7 +215,8 @@ def test_an_effect_that_shows_two_stages_later_is_found():
     frame["last"] = frame["visit"] == 2
     first = frame.query("visit == 0")
     without, found = (
-        fit(frame, horizon=3, gamma=1, history=one).posterior(first).contrast(1, 0) for one in (False, True)
+        fit(frame, horizon=3, gamma=1, find_history=one).posterior(first).contrast(1, 0)
+        for one in (False, True)
     )
     assert abs(without.mean.mean()) < 0.25
     assert found.mean.mean() == pytest.approx(0.8, abs=0.2)
@@ -257,7 +260,7 @@ def test_each_fold_searches_its_own_rows(tmp_path):
     assert RESPONSE in result.model.history_columns_
     assert "the patient's own response of y to a 1" in str(result.rule)
     folds = nq.ope.assess(
-        transitions(FRAME), nq.NFQI(QUICK["linear"], gamma=0.5, history=True, draws=8), repeats=1
+        transitions(FRAME), nq.NFQI(QUICK["linear"], gamma=0.5, find_history=True, draws=8), repeats=1
     )
     assert len({one.recall(NEW[:2])[LEVEL].iloc[1] for one in (folds.model, *folds.models)}) == 4
     result.report(tmp_path / "page.html")
@@ -271,7 +274,7 @@ def test_a_rule_names_a_share_of_earlier_visits():
     y = 8 * (0.5 - share) * (a - 0.5) + 0.3 * rng.standard_normal((n, visits))
     frame = pd.DataFrame({"id": np.arange(n).repeat(visits), "visit": [*range(visits)] * n})
     frame = frame.assign(clean=1 * clean.ravel(), a=a.ravel(), y=y.ravel(), last=frame["visit"] == visits - 1)
-    model = nq.NFQI(QUICK["linear"], gamma=0, history=True, rule_depth=1).fit(
+    model = nq.NFQI(QUICK["linear"], gamma=0, find_history=True, rule_depth=1).fit(
         transitions(frame, state=["clean"])
     )
     assert model.leaves().set_index("action")["condition"].to_dict() == {
@@ -335,7 +338,7 @@ def test_the_bedside_computes_the_columns_of_the_fit_in_any_design(roles, settin
         late=frame["x"].mask(frame["visit"] == 0) + 1,
     )
     data = transitions(frame, **roles)
-    model = nq.NFQI(QUICK["linear"], gamma=0.5, history=True, draws=8, **settings).fit(data)
+    model = nq.NFQI(QUICK["linear"], gamma=0.5, find_history=True, draws=8, **settings).fit(data)
     seen = fitted(model).view(data)
     assert len(model.history_columns_) == 2
     assert_allclose(
