@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._fqi.qfunction import QFunction
 from .._patients.memory import Memory, effect_names
-from .._tables.labels import label_array
+from .._tables.labels import label_array, position_of
 from ..approximators._checks import check_level
 from ..approximators.base import Parameter
 from ..posterior import Draws
@@ -49,7 +50,7 @@ def _lines(parameters: Mapping[str, Parameter], method: str, level: float) -> pd
     return table
 
 
-def _of_phases(q: QFunction, fit: Fitted, level: float) -> pd.DataFrame:
+def _of_phases(q: QFunction, fit: Fitted, level: float, baseline: int | None) -> pd.DataFrame:
     tables = {}
     for phase, approximator in q.phases:
         labels = q.scaler.names, fit.schema.actions, phase.component_labels(q.grouping)
@@ -60,6 +61,10 @@ def _of_phases(q: QFunction, fit: Fitted, level: float) -> pd.DataFrame:
                 if parameters
                 else f"{type(approximator).__name__} has no coefficients. HierarchicalLinear has."
             )
+        if baseline is not None:
+            draws, axes = parameters["coefficient"]
+            others = np.arange(draws.shape[-2])[:, None] != baseline
+            parameters["coefficient"] = Parameter(draws - others * draws[..., [baseline], :], axes)
         tables[phase.name] = _lines(parameters, fit.method, level)
     table = pd.concat(tables, names=["phase"]).reset_index("phase", drop=len(tables) == 1)
     return table.reset_index(drop=True)
@@ -85,24 +90,32 @@ def _of_patients(fit: Fitted, memory: Memory, level: float) -> pd.DataFrame:
     return pd.DataFrame(lines, columns=["parameter", "group", "action", "term", *_FIGURES])
 
 
-def coefficient_table(fit: Fitted, level: float) -> pd.DataFrame:
+def coefficient_table(fit: Fitted, level: float, baseline: Any) -> pd.DataFrame:
     check_level(level)
+    baseline = None if baseline is None else position_of(baseline, fit.schema.actions, "action")
     if not (fit.memory and fit.memory.traits):
-        return _of_q(fit, level)
+        return _of_q(fit, level, baseline)
     patients = _of_patients(fit, fit.memory, level)
     if not fit.q.parameters(fit.schema.actions):
         return patients
-    table = pd.concat([of_q := _of_q(fit, level), patients], ignore_index=True)
+    table = pd.concat([of_q := _of_q(fit, level, baseline), patients], ignore_index=True)
     table.attrs = of_q.attrs
     return table
 
 
-def _of_q(fit: Fitted, level: float) -> pd.DataFrame:
-    """With a horizon, a stage has lines only for the actions that it offers."""
+def _of_q(fit: Fitted, level: float, baseline: int | None) -> pd.DataFrame:
+    """A stage has lines only for the actions that it offers, and none without the baseline."""
     if not fit.q.stages:
-        return _of_phases(fit.q, fit, level)
-    tables: dict[int | str, pd.DataFrame] = {"all": _of_phases(fit.q, fit, level)} if fit.q.phases else {}
+        return _of_phases(fit.q, fit, level, baseline)
+    tables: dict[int | str, pd.DataFrame] = (
+        {"all": _of_phases(fit.q, fit, level, baseline)} if fit.q.phases else {}
+    )
     for number, q in enumerate(fit.q.stages, 1):
-        table, absent = _of_phases(q, fit, level), label_array(fit.schema.actions)[~q.supported.any(0)]
+        if baseline is not None and not q.supported[:, baseline].any():
+            continue
+        table, absent = (
+            _of_phases(q, fit, level, baseline),
+            label_array(fit.schema.actions)[~q.supported.any(0)],
+        )
         tables[number] = table[~table["action"].isin(absent.tolist())]
     return pd.concat(tables, names=["stage"]).reset_index("stage").reset_index(drop=True)

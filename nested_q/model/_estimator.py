@@ -38,6 +38,7 @@ from ._coefficients import coefficient_table
 from ._courses import begin
 from ._diagnostics import diagnose
 from ._distillation import distilled
+from ._effects import effects_table
 from ._fitted import Fitted
 from ._fitting import HistoryRecord
 from ._own_contrasts import with_own_responses, worth
@@ -395,14 +396,32 @@ class NFQI(BaseEstimator):
         seen = fit.view(data)
         return fit.summary(logged, seen.starts * weights_of(seen), level)
 
-    def coefficients(self, level: float = 0.9) -> pd.DataFrame:
+    def effects(
+        self, data: Transitions, action: Any, baseline: Any, *, by: Any = None, level: float = 0.9
+    ) -> pd.DataFrame:
+        """Q(action) − Q(baseline), averaged over the rows of `data` in which both could be taken.
+
+        Where the outcome is yes or no, the lines are its risk difference and ratio. The intervals are for
+        those rows: they leave out the sampling of the rows themselves.
+
+        Args:
+            by: "group", "stage", a state or group column's name, a series with your table's index, or a list
+                of those. A number with many values is cut at its quartiles. With groups, further lines give
+                each one's difference from the first.
+        """
+        return effects_table(fitted(self), data, action, baseline, by, level)
+
+    def coefficients(self, level: float = 0.9, *, baseline: Any = None) -> pd.DataFrame:
         """The coefficients of Q and its variance components, in the data's units, for `HierarchicalLinear`.
 
         A "coefficient" is the shared one or what a group adds to it. An "sd" is the prior standard deviation
         of what groups add, and "correlation" that of their intercepts and slopes. "noise" is the residuals'.
         Where `find_history=True` has found patient effects, their components follow, for any class.
+
+        Args:
+            baseline: An action. Each other action's coefficients are then its contrasts with that one's.
         """
-        return coefficient_table(fitted(self), level)
+        return coefficient_table(fitted(self), level, baseline)
 
     def leaves(self, level: float = 0.9) -> pd.DataFrame:
         """With `rule_depth`: each leaf's condition and action, what was done there, and the contrast."""

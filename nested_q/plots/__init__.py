@@ -1,16 +1,17 @@
-"""Plots. Each draws on `ax`, or on a new figure, and returns the axes.
+"""Plots. Each draws on `ax`, or on a new figure, and returns the axes; `contrasts` makes several.
 
 `q_bands`, `contrast` and `policy` sweep columns over the range that `group` has in `data`. The other
 columns take the value given in `at`, or else the group's median or commonest category.
 """
 
-from ._model import contrast, convergence, patient, policy, q_bands
+from ._model import contrast, contrasts, convergence, patient, policy, q_bands
 from ._results import calibration, comparison, evaluation, shap
 
 __all__ = [
     "calibration",
     "comparison",
     "contrast",
+    "contrasts",
     "convergence",
     "evaluation",
     "patient",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from sklearn.base import clone
 
 from .._tables.labels import codes
 from .._tables.protocol import Course
@@ -23,7 +23,7 @@ from ..model._estimator import fitted
 from ..posterior import Interval
 from ..transitions import Transitions
 from ._grid import Grid, Sweep, sweep
-from ._style import COLOURS, add_legend, add_title, axes_or_new, literal, palette
+from ._style import COLOURS, add_caption, add_legend, add_title, axes_or_new, literal, palette
 
 _MOST_FIXED_SHOWN = 6
 _MOST_LOGGED_SHOWN = 400
@@ -52,14 +52,23 @@ def _band(
     return ax.plot(swept.positions + shift, mean, "o", color=colour)[0]
 
 
+def _rug(ax: Axes, grid: Grid) -> None:
+    """Where some of the group's logged rows lie, within the sweep."""
+    swept, logged = grid.sweeps[0], grid.logged[:: -(-len(grid.logged) // _MOST_LOGGED_SHOWN), 0]
+    if swept.levels is None:
+        logged = logged[(swept.positions[0] <= logged) & (logged <= swept.positions[-1])]
+        ax.vlines(
+            logged, 0, 0.03, color="black", alpha=0.3, linewidth=0.6, transform=ax.get_xaxis_transform()
+        )
+
+
 def _finish_bands(ax: Axes, grid: Grid, quantity: str, interval: Interval) -> Axes:
     _label(ax.xaxis, grid.sweeps[0])
+    _rug(ax, grid)
     ax.set_ylabel(literal(quantity))
-    ax.margins(y=0.14)  # Room for the method below the bands.
+    ax.margins(y=0.08)  # Room for the rug.
     add_title(ax, f"{grid.group}: {interval.description.partition(':')[0]}", _fixed(grid))
-    ax.text(
-        0.01, 0.01, textwrap.fill(interval.method, 60), transform=ax.transAxes, size="x-small", color="0.4"
-    )
+    add_caption(ax, interval.method)
     return ax
 
 
@@ -117,6 +126,44 @@ def contrast(
     _band(ax, grid.sweeps[0], difference.mean, lower, upper, COLOURS[0])
     ax.axhline(0, color="black", linewidth=0.8)
     return _finish_bands(ax, grid, f"Q({action}) − Q({baseline})", interval)
+
+
+def contrasts(
+    models: Mapping[str, NFQI],
+    data: Transitions,
+    x: Hashable,
+    action: Any,
+    baseline: Any,
+    group: Any = None,
+    *,
+    at: Mapping[Hashable, Any] | None = None,
+    stage: int | None = None,
+    level: float = 0.9,
+) -> list[Axes]:
+    """Each model's `contrast`, side by side on one scale. A copy of an unfitted one is fitted to `data`."""
+    import matplotlib.pyplot as plt
+
+    if not (isinstance(models, Mapping) and models):
+        raise ValueError("models must map names to estimators, as for compare.")
+    ready = [one if one.__sklearn_is_fitted__() else clone(one).fit(data) for one in models.values()]
+    grids = [sweep(model, data, [x], group, at, stage) for model in ready]
+    differences = [grid.q.contrast(action, baseline) for grid in grids]
+    size = max(3.5, 0.6 + 1.6 * len(models)), 2.6
+    figure, (axes,) = plt.subplots(
+        1, len(models), sharey=True, squeeze=False, figsize=size, layout="constrained"
+    )
+    for ax, name, grid, difference in zip(axes, models, grids, differences, strict=True):
+        _band(ax, grid.sweeps[0], difference.mean, *difference.interval(level), COLOURS[0])
+        ax.axhline(0, color="black", linewidth=0.8)
+        _label(ax.xaxis, grid.sweeps[0])
+        _rug(ax, grid)
+        add_title(ax, str(name))
+    axes[0].set_ylabel(literal(f"Q({action}) − Q({baseline})"))
+    heading = "; ".join(
+        filter(None, [f"{grids[0].group}: {100 * level:g}% pointwise intervals", _fixed(grids[0])])
+    )
+    figure.suptitle(literal(heading), fontsize="medium", wrap=True)
+    return list(axes)
 
 
 def patient(

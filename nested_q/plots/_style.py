@@ -9,6 +9,7 @@ from typing import Any
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.font_manager import FontProperties
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
@@ -36,5 +37,20 @@ def add_legend(ax: Axes, handles: Sequence[Any], labels: Sequence[Any], **option
     ax.legend(handles, [f" {literal(label)}" for label in labels], fontsize="small", **options)
 
 
+def _wrapped(ax: Axes, text: str, size: str) -> list[str]:
+    """To the panel's width. A letter is about half as wide as it is high."""
+    points = 72 * ax.get_window_extent().width / ax.figure.dpi
+    letters = points / (0.55 * FontProperties(size=size).get_size_in_points())
+    return textwrap.wrap(literal(text), max(16, int(letters)))
+
+
 def add_title(ax: Axes, headline: str, detail: str = "") -> None:
-    ax.set_title("\n".join([literal(headline), *textwrap.wrap(literal(detail), 64)]), fontsize="medium")
+    lines = (line for text in (headline, detail) for line in _wrapped(ax, text, "medium"))
+    ax.set_title("\n".join(lines), fontsize="medium")
+
+
+def add_caption(ax: Axes, text: str) -> None:
+    """Below the axis's label."""
+    place: dict[str, Any] = {"xycoords": ax.xaxis.label, "xytext": (0, -4), "textcoords": "offset points"}
+    lines = "\n".join(_wrapped(ax, text, "x-small"))
+    ax.annotate(lines, (0.5, 0), **place, ha="center", va="top", size="x-small", color="0.4")

@@ -137,3 +137,30 @@ def test_labels_are_never_typeset_or_hidden():
 def test_mistakes(fitted, arguments, options, message):
     with pytest.raises(nq.DataError, match=message):
         plots.q_bands(*fitted, *arguments, **options)
+
+
+def test_contrasts_draws_each_model_on_one_scale_with_a_rug(fitted):
+    model, data = fitted
+    unfitted = nq.NFQI(QUICK["forest"], **MODEL)
+    first, second = plots.contrasts(
+        {"linear": model, "forest": unfitted}, data, "level", "high", "low", "renal"
+    )
+    alone = plots.contrast(model, data, "level", "high", "low", "renal")
+    assert_array_equal(first.lines[0].get_ydata(), alone.lines[0].get_ydata())
+    assert (first.get_ylim(), second.get_title()) == (second.get_ylim(), "forest")
+    ticks, renal = np.array(second.collections[-1].get_segments())[:, 0, 0], data.states[data.groups == 1, 0]
+    assert np.isin(ticks, renal).all()
+    assert len(ticks) > 0.9 * min(len(renal), 200)
+    assert not hasattr(unfitted, "history_")
+    plt.close("all")
+
+
+def test_captions_stay_out_of_the_plot_and_fit_a_journals_column(fitted):
+    figure = Figure((3.3, 3.3), layout="constrained")
+    ax = plots.q_bands(*fitted, "level", "renal", ax=figure.subplots())
+    figure.savefig(io.BytesIO())
+    for text in (ax.title, *ax.texts):
+        box = text.get_window_extent()
+        assert not box.overlaps(ax.get_window_extent())
+        assert figure.bbox.contains(*box.min)
+        assert figure.bbox.contains(*box.max)
