@@ -32,6 +32,7 @@ nav:
       - data.md
       - files.md
       - designs.md
+      - history.md
       - model.md
       - approximators.md
       - hierarchical.md
