@@ -17,7 +17,7 @@ from nested_q.envs import GeneratedProblem
 
 from .study import study_command
 
-_PROBLEMS = {"own response": 20, "own level": 6, "alike": 100}
+_PROBLEMS = {"own response": 60, "own level": 20, "alike": 100}
 _EPISODES, _LEVEL, _PATIENTS, _VISITS = 1500, 0.9, 60, (1, 10)
 _CLEARLY = 0.02
 """Standard deviations of the logged returns. A share of a smaller gap is noise."""
@@ -59,8 +59,10 @@ def trial(seed: int, patients: str, method: str) -> dict:
     if patients != "alike" or found["finds"]:
         found |= {"habit": value(None), "no memory": value(problem.near_best)}
         found["filtering"] = value(problem.filtering)
-    # Where nothing is found, both fits are the same.
-    for history in (False, True) if found["finds"] else ():
+    # Where nothing is found, both fits are the same. One is then needed for coverage, unless it is too dear.
+    for history in (
+        (False, True) if found["finds"] else (True,) * (patients == "own response" and method != "recipe")
+    ):
         start, settings = time.process_time(), {"find_history": history, "seed": seed, "device": "cpu"}
         if method == "recipe":
             model = nq.choose_model(data, **settings).model
@@ -81,6 +83,7 @@ def tables(results: list[dict]) -> str:
         lines["filtering"] - lines["no memory"],
     )
     lines["points"] = 100 * (lines["gain"] / (lines["no memory"] - lines["habit"]).clip(0.05)).fillna(0)
+    # The fit finds the search's result ready, so its seconds are those of a fit that is given the columns.
     lines["slower"] = 1 + lines["search"] / lines["seconds with"]
     clear, by = lines[lines["gap"] > _CLEARLY], ["method", "patients"]
     shares = clear.groupby(by).apply(
@@ -98,7 +101,9 @@ def tables(results: list[dict]) -> str:
     means = ["finds", "points", *lines.filter(like="covers")]
     overall = lines.groupby(by)[means].mean().assign(problems=lines.groupby(by).size())
     overall[["median slower", "most slower"]] = lines.groupby(by)["slower"].agg(["median", "max"])
-    return "\n\n".join(part.round(2).reset_index().to_markdown(index=False) for part in (shares, overall))
+    covers = lines.groupby(["method", "finds"])[means[2:]].agg(["mean", "count"])
+    parts = shares, overall, covers.set_axis(covers.columns.map(", ".join), axis=1)
+    return "\n\n".join(part.round(2).reset_index().to_markdown(index=False) for part in parts)
 
 
 def _seeds(first: int, patients: str) -> list[int]:

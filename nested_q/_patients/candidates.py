@@ -145,7 +145,11 @@ class Candidates:
             fits[deviance + size * np.log(episodes[-1])] = model, curve.terms[:size]
         model, terms = fits[min(fits)]
         model.slopes[0] += values.mean()
-        trait = Trait(outcome, curve.factors, terms, loadings, model, np.ones(loadings.shape[1], bool))
+        used = np.unique(terms)
+        factors = products.Factors(*(part[used[1:] - 1] for part in curve.factors))
+        trait = Trait(
+            outcome, factors, np.searchsorted(used, terms), loadings, model, np.ones(loadings.shape[1], bool)
+        )
         parts = ((trait(self.visits, self.coding)[0].means * taken) ** 2).mean(0)
         return trait._replace(shown=parts >= _SHOWN_SHARE * parts.sum())
 

@@ -95,7 +95,7 @@ def effects_table(
         _event(data, fit.settings["gamma"]),
         {tuple(cell): n for n, cell in enumerate(cells[:, 1:])},
     )
-    found = {cell: list(_lines(*means[place], event)) for cell, place in places.items()}
+    found = {cell: list(_lines(means[place, 0], means[place, 1], event)) for cell, place in places.items()}
 
     def labels(cell: tuple[int, ...]) -> list[Any]:
         return [known[code] for (_, _, known), code in zip(strata, cell, strict=True)]
