@@ -48,6 +48,7 @@ class Curve(NamedTuple):
 
     @classmethod
     def search(cls, predictors: Array, values: Array, may_cut: Flags, lines: range) -> Curve:
+        values = values / values.std()  # The search works in single precision.
         factors = products.Factors.learn(predictors, values[:, None], may_cut)
         table, terms = factors(predictors), products.crossed([0, *factors.lines(lines)])
         basis, n_lines = _orthonormal(products.design(table, terms).astype(float)), len(terms)

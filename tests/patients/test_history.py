@@ -344,3 +344,21 @@ def test_the_bedside_computes_the_columns_of_the_fit_in_any_design(roles, settin
     assert_allclose(
         seen.schema.decode(seen.states)[[*model.history_columns_]], model.recall(frame).loc[seen.index]
     )
+
+
+ODD_TABLES = {
+    "no column changes": (FRAME.assign(x=FRAME["id"] % 7), [LEVEL, RESPONSE]),
+    "a constant state": (FRAME.assign(x=1), [LEVEL, RESPONSE]),
+    "two visits": (clinic(2000, 2, spreads=(1, 0)), [LEVEL]),
+    "one action": (clinic(spreads=(1, 0)).assign(a=0), [LEVEL]),
+    "a constant reward": (FRAME.assign(y=1), []),
+    "a tiny unit": (FRAME.assign(y=1e-15 * FRAME["y"]), [LEVEL, RESPONSE]),
+    "a huge unit": (FRAME.assign(y=1e15 * FRAME["y"]), [LEVEL, RESPONSE]),
+    "few patients": (FRAME[:60], []),
+}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("frame", "expected"), ODD_TABLES.values(), ids=ODD_TABLES)
+def test_odd_tables_get_the_history_that_they_hold(frame, expected):
+    assert list(fit(frame, draws=4).history_columns_) == expected
