@@ -254,7 +254,9 @@ def _reduced(
 
 
 def _follows(parent: Array | Codes, values: Array) -> bool:
-    return bool(pd.Series(values).groupby(parent).nunique().max() == 1)
+    """Only a parent whose values repeat can show that. In a small table, a measurement's never do."""
+    counts = pd.Series(values).groupby(parent).nunique()
+    return bool(counts.max() == 1 and 2 * len(counts) <= len(values))
 
 
 def _are_noisy(now: Array, following: Array, controls: Array) -> Flags:

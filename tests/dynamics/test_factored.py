@@ -10,6 +10,9 @@ from support import GAMMA, STATES, tabular, trial, trial_table, value_iteration
 import nested_q as nq
 from benchmarks.clinical_problems import GROUPS, PROBLEMS
 from benchmarks.policies import coverage
+from nested_q._dynamics.representation import Steps, learn
+from nested_q._tables.schema import Scaler
+from nested_q._tables.state import StateColumn
 from nested_q.approximators import HierarchicalLinear, RandomForest
 
 FRAME = trial_table(120)
@@ -187,3 +190,11 @@ def test_what_it_cannot_do_is_named(call, message):
 )
 def test_degenerate_tables_give_finite_draws(frame):
     assert np.isfinite(factored(support=True).fit(trial(frame)).posterior(frame).draws).all()
+
+
+def test_a_small_tables_measurements_are_not_taken_for_counters():
+    rng, rows = np.random.default_rng(0), np.arange(60)
+    states, following = (np.c_[rng.standard_normal((60, 2)), rows % 3 + ahead] for ahead in (0, 1))
+    steps = Steps(states, rows % 2, 0 * rows, following, rng.random(60), rows >= 0, rows, rows, np.ones(60))
+    seen = learn(steps, Scaler.learn(tuple(map(StateColumn, ["x", "y", "visit"])), states))
+    assert seen.discrete.tolist() == [2]

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import QUICK
 
 import nested_q as nq
+from benchmarks import opioid
 from nested_q.approximators import HierarchicalLinear
 from nested_q.cli import main
 from nested_q.envs import GeneratedProblem
@@ -305,10 +306,8 @@ def test_the_command_line_fits_and_predicts_with_history(tmp_path):
 
 
 def test_the_opioid_table_needs_no_lags(opioid_csv):
-    from benchmarks.opioid import transitions
-
     with pytest.warns(nq.DataWarning, match="barely overlap"):
-        data = transitions(pd.read_csv(opioid_csv))
+        data = opioid.transitions(pd.read_csv(opioid_csv))
     markov = nq.ope.assess(data, lambda states, _: np.tile([1.0, 0, 0], (len(states), 1)), horizon=2).markov
     assert not markov["confounds"].any()
     assert markov["correlation"].abs().max() < 0.1
