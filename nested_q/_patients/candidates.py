@@ -146,7 +146,7 @@ class Candidates:
         model, terms = fits[min(fits)]
         model.slopes[0] += values.mean()
         used = np.unique(terms)
-        factors = products.Factors(*(part[used[1:] - 1] for part in curve.factors))
+        factors = products.Factors._make(part[used[1:] - 1] for part in curve.factors)
         trait = Trait(
             outcome, factors, np.searchsorted(used, terms), loadings, model, np.ones(loadings.shape[1], bool)
         )
