@@ -58,7 +58,7 @@ class Candidates:
 
     def _changing_inputs(self) -> Codes:
         """First those that go most with the reward."""
-        owners = [column for column in self.visits.columns for _ in column.indicated or [None]]
+        owners = self.data.schema.input_columns
         inputs, rewards = self.predictors[:, : self._n_inputs], self.data.rewards
         changes = (np.diff(inputs, axis=0)[self.visits.steps[1:] > 0] != 0).any(0)
         changes &= [not (own.derivation and own.derivation[0] in OFFERING) for own in owners]
@@ -161,10 +161,7 @@ class Candidates:
             for name, is_shown in zip(effect_names(trait, self.coding, schema), trait.shown, strict=True)
             if is_shown
         ]
-        names, owners = (
-            self.coding.signal_names(schema),
-            [c for c in schema.columns for _ in c.indicated or [0]],
-        )
+        names, owners = self.coding.signal_names(schema), schema.input_columns
         for signal, kind, _ in summaries:
             found = Found(kind, names[signal], bool(np.isin(self._signals[:, signal], (0, 1)).all()), key)
             is_scaled = signal < len(owners) and owners[signal].scaled_within_groups

@@ -6,7 +6,6 @@ present state, so it is tried again beside the cuts and products of that outcome
 
 from __future__ import annotations
 
-from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,7 +13,7 @@ from scipy.stats import norm
 
 from .._utils.arrays import Array
 from ..transitions import Transitions
-from ..transitions._stages import without_stages
+from ..transitions._stages import unstaged
 from ..transitions._time_effects import commonest
 from ..transitions._transitions import take
 from .candidates import Candidates
@@ -44,13 +43,11 @@ def find_memory(data: Transitions) -> Memory | None:
 
 
 def _sample(data: Transitions) -> Transitions | None:
-    schema, later = without_stages(data.schema), np.flatnonzero(~data.starts)
-    states, following = (one[:, : len(schema.columns)] for one in (data.states, data.next_states))
+    data, later = unstaged(data), np.flatnonzero(~data.starts)
     # Rows from arrays need not follow one another.
-    if not schema.protocol.open_to_history or (following[later - 1] != states[later]).any():
+    if not data.schema.protocol.open_to_history or (data.next_states[later - 1] != data.states[later]).any():
         return None
     luck = np.random.default_rng(0).random(data.subjects.max() + 1)[data.subjects]
-    data = replace(data, schema=schema, states=states, next_states=following)
     data = take(data, luck <= np.quantile(luck, min(1, _MOST_ROWS / len(data))))
     return data if len(np.unique(data.subjects[~data.starts & data.usable])) >= _FEWEST_SUBJECTS else None
 

@@ -48,6 +48,11 @@ class Schema:
         return [column.name for column in self.columns]
 
     @property
+    def input_columns(self) -> list[StateColumn]:
+        """The column behind each input: a category's is there once for each indicator."""
+        return [column for column in self.columns for _ in column.indicated or range(1)]
+
+    @property
     def has_stages(self) -> bool:
         """Whether the last column is the stage, which a fit or an evaluation with a horizon adds."""
         return self.columns[-1].name == STAGE

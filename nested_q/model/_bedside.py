@@ -1,4 +1,4 @@
-"""From a patient's rows so far to the columns that a model has found, and to that patient's own contrasts."""
+"""From a patient's rows so far to the columns that a model has found."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .._tables.visits import History
 from .._utils.arrays import Array, Codes, Flags
 from ..errors import DataError, DataWarning
 from ..transitions import Transitions
-from ..transitions._stages import without_stages
+from ..transitions._stages import unstaged
 
 
 class Past(NamedTuple):
@@ -95,10 +95,9 @@ def read_past(frame: pd.DataFrame, states: Array, groups: Codes, schema: Schema,
 
 def logged_visits(data: Transitions, schema: Schema) -> Visits:
     """In the codes of `schema`, which may be of another table. It has no found columns, and no stage."""
-    data = forgetting(data)
-    own, visits = without_stages(data.schema), Visits.of(data)
-    states, following = (one[:, : len(own.columns)] for one in (data.states, data.next_states))
-    visits = visits._replace(columns=schema.columns, states=states, next_states=following)
+    data = unstaged(forgetting(data))
+    own, states, following = data.schema, data.states, data.next_states
+    visits = Visits.of(data)._replace(columns=schema.columns)
     if own == schema:
         return visits
     has_next, reached = ~np.isnan(following[:, 0]), np.full((len(data), len(schema.columns)), np.nan)

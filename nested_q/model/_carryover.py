@@ -9,23 +9,14 @@ from __future__ import annotations
 import numpy as np
 from scipy.stats import norm
 
-from .._utils.arrays import Array, Codes
 from ..transitions import Transitions
-from ..transitions._episodes import discounts_of, weights_of
+from ..transitions._episodes import weights_of
+from ..transitions._transitions import take
 from ._fitted import Fitted
 
 _MOST_ROWS = 5000
 _SIZE, _LEAST_CORRELATION = 0.001, 0.05
 """Of each stage's test; and the misfit that a large table may show without a warning. Set by hand."""
-
-
-def _residuals(fit: Fitted, data: Transitions, rows: Codes) -> Array:
-    targets, goes_on = data.rewards[rows].astype(float), ~data.terminals[rows]
-    if len(own := rows[goes_on]):
-        states, groups = data.next_states[own], data.groups[own]
-        values = np.where(fit.q.allowed(states, groups), fit.mean(states, groups), -np.inf).max(1)
-        targets[goes_on] += discounts_of(data, fit.settings["gamma"])[own] * values
-    return targets - fit.mean(data.states[rows], data.groups[rows])[range(len(rows)), data.actions[rows]]
 
 
 def missed_effect(fit: Fitted, data: Transitions) -> str | None:
@@ -35,7 +26,7 @@ def missed_effect(fit: Fitted, data: Transitions) -> str | None:
         rows = np.flatnonzero(has_next & (data.states[:, -1] == stage))
         if not len(rows := rows[:: 1 + len(rows) // _MOST_ROWS]):
             continue
-        residuals = _residuals(fit, data, rows + 1) * weights_of(data)[rows + 1]
+        residuals = fit.residuals(take(data, rows + 1)) * weights_of(data)[rows + 1]
         residuals, states = residuals - residuals.mean(), data.states[rows]
         varying = np.flatnonzero(np.ptp(states, axis=0))
         inputs = np.c_[np.ones(len(rows)), (states - states.mean(0))[:, varying]]

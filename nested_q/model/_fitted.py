@@ -33,6 +33,7 @@ from ..posterior import Draws, Posterior
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._clock import Clock
+from ..transitions._episodes import discounts_of
 from ..transitions._fingerprints import Fingerprints
 from ..transitions._stages import at_stages, staged, with_stages, without_stages
 from ._bedside import Past, read_past, recalling
@@ -235,6 +236,15 @@ class Fitted:
         """(state, action) over the draws, which are never held for all states at once."""
         parts = (self.draws(states[own], groups[own]).mean(0) for own in chunks(len(states)))
         return np.concatenate([part.cpu().numpy() for part in parts])
+
+    def residuals(self, data: Transitions) -> Array:
+        """(row,) of the posterior mean's Bellman equation, for usable rows in the model's codes."""
+        targets, goes_on = data.rewards.astype(float), ~data.terminals
+        if goes_on.any():
+            states, groups = data.next_states[goes_on], data.groups[goes_on]
+            values = np.where(self.q.allowed(states, groups), self.mean(states, groups), -np.inf).max(1)
+            targets[goes_on] += discounts_of(data, self.settings["gamma"])[goes_on] * values
+        return targets - self.mean(data.states, data.groups)[range(len(data)), data.actions]
 
     def values(self, states: Array, groups: Codes) -> Array:
         """(draw, state) values, as the loop takes them."""

@@ -14,7 +14,8 @@ from .._patients.memory import Memory, given_columns
 from .._utils.arrays import Array
 from ..posterior import Posterior
 from ..transitions import Transitions
-from ..transitions._episodes import discounts_of, filled_next_states, sampled_rows
+from ..transitions._episodes import sampled_rows
+from ..transitions._transitions import take
 from ._bedside import logged_visits
 from ._fitted import Fitted
 
@@ -29,16 +30,9 @@ def worth(fit: Fitted, memory: Memory, data: Transitions) -> Array:
     is_known = data.usable & ~np.isnan(surprises).any(1)
     if not len(rows := rows[is_known[rows]]):
         return np.zeros((1, len(memory.traits)))
-    states, groups = data.states[rows], data.groups[rows]
     # What the surprise teaches about the patient is no effect of the action.
-    following = np.where(given_columns(data.schema), filled_next_states(data)[rows], states)
-    values = np.where(fit.q.allowed(following, groups), fit.mean(following, groups), -np.inf).max(1)
-    discounts = discounts_of(data, fit.settings["gamma"])[rows] * ~data.terminals[rows]
-    residuals = (
-        data.rewards[rows]
-        + discounts * values
-        - fit.mean(states, groups)[range(len(rows)), data.actions[rows]]
-    )
+    following = np.where(given_columns(data.schema), data.next_states, data.states)
+    residuals = fit.residuals(take(replace(data, next_states=following), rows))
 
     means = np.column_stack(
         [

@@ -48,7 +48,7 @@ class _Named(NamedTuple):
 
 def _owners(data: Transitions) -> list[Any]:
     """The column behind each input."""
-    return [column.name for column in data.schema.columns for _ in range(len(column.indicated) or 1)]
+    return [column.name for column in data.schema.input_columns]
 
 
 def _recalled(data: Transitions) -> dict[Any, str]:

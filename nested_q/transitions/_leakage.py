@@ -96,7 +96,7 @@ def _separated(data: Transitions, is_above: Flags) -> Flags | None:
 
 
 def _describe(data: Transitions, cut: Cut, is_above: Flags, goes_above: Flags, where: str) -> str:
-    owners = [column.name for column in data.schema.columns for _ in column.indicated or range(1)]
+    owners = [column.name for column in data.schema.input_columns]
     sizes = np.abs(cut.weights)
     names = list(dict.fromkeys(owners[i] for i in np.argsort(-sizes) if sizes[i] > sizes.max() / 10))
     is_logged = np.bincount(data.actions, minlength=len(goes_above)) > 0

@@ -60,6 +60,12 @@ def without_stages(schema: Schema) -> Schema:
     return replace(schema, columns=schema.columns[:-1]) if schema.has_stages else schema
 
 
+def unstaged(data: Transitions) -> Transitions:
+    """The inverse of `with_stages`."""
+    own = slice(len((schema := without_stages(data.schema)).columns))
+    return replace(data, schema=schema, states=data.states[:, own], next_states=data.next_states[:, own])
+
+
 def constants_by_stage(data: Transitions) -> Array:
     """(stage, column) the value of each column that has only one in that stage, and else NaN."""
     by_stage = pd.DataFrame(data.states).groupby(data.states[:, -1])
