@@ -11,7 +11,7 @@ import pandas as pd
 from .._patients.memory import Memory, forgetting
 from .._patients.visits import Visits
 from .._tables.columns import listed, numbers, pick
-from .._tables.labels import codes
+from .._tables.labels import codes, find
 from .._tables.protocol import Course
 from .._tables.schema import Schema
 from .._tables.state import StateColumn
@@ -104,7 +104,7 @@ def logged_visits(data: Transitions, schema: Schema) -> Visits:
     reached[has_next] = schema.parse(own.decode(following[has_next], data.index[has_next]))
 
     def places(labels: tuple[object, ...], known: tuple[object, ...], otherwise: int) -> Codes:
-        return np.array([known.index(label) if label in known else otherwise for label in labels])
+        return np.array([otherwise if (at := find(label, known)) is None else at for label in labels])
 
     return visits._replace(
         states=schema.parse(own.decode(states, data.index)),

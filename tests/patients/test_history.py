@@ -361,3 +361,9 @@ ODD_TABLES = {
 @pytest.mark.parametrize(("frame", "expected"), ODD_TABLES.values(), ids=ODD_TABLES)
 def test_odd_tables_get_the_history_that_they_hold(frame, expected):
     assert list(fit(frame, draws=4).history_columns_) == expected
+
+
+def test_another_tables_labels_are_matched_as_at_the_bedside(model):
+    as_text = transitions(NEW.assign(a=NEW["a"].astype(str)))
+    assert as_text.action_labels == ("0", "1")
+    assert_array_equal(fitted(model).view(as_text).states, fitted(model).view(transitions(NEW)).states)
