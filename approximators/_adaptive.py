@@ -80,6 +80,10 @@ class AdaptiveTerms(Approximator):
         self._design, self._rng = replace(design, twicing=design.twicing - 1), rng
         self._lay_out()
 
+    def reweigh(self, design: Design, rng: np.random.Generator) -> None:
+        self._design = replace(self._design, weights=design.weights)
+        self._lay_out()
+
     def _features(self, inputs: Tensor) -> Tensor:
         """The constant, the terms that vary, the lines, the curves, and the other terms."""
         state = {
@@ -173,7 +177,8 @@ class AdaptiveTerms(Approximator):
         self._solver = RandomizeThenOptimize(self._regression, scales, targets, self._rng, robust=True)
 
     def refit(self, targets: Tensor) -> None:
-        coefficients, width = self._solver.solve(targets), self._regression.layout.width
+        self._coefficients = coefficients = self._solver.solve(targets)
+        width = self._regression.layout.width
         self._state["varying"] = coefficients[..., :width].contiguous()
         self._state["level"] = coefficients[0, :, :1, width:].contiguous()
 
@@ -186,6 +191,9 @@ class AdaptiveTerms(Approximator):
         return lambda: self._values(
             features, component, self._state["varying"][component], self._state["level"]
         )
+
+    def bind_rows(self, design: Design) -> Callable[[], Tensor]:
+        return lambda: self._regression.fitted(self._coefficients)
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()

@@ -157,6 +157,7 @@ class ForestTerm:
         posterior, n = self._prior.posterior(evidence), BLOCKS * self.bootstrap.shape[2]
         chosen = _shrinkage.draw(posterior, n, rng) if final else _shrinkage.central(posterior, n)
         is_free, by_draw = (self.weights.new_tensor(one).view(BLOCKS, 1, -1) for one in chosen)
+        self.shrinkage_by_draw = by_draw.flatten()
         shrinkage, roots, precisions = by_draw[self.block], self.hierarchy.roots, self._precisions
         shrinkage[roots] = by_draw.where(is_free == 0, self._free_root)[self.block[roots]]
         weight = self._sums(self.bootstrap if precisions is None else self.bootstrap * precisions[:, None])

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._actions import PARTS
-from ._blocks import block_size
 from ._coding import Coding
-from ._gaussian.terms import StateTerms, term_names
+from ._gaussian.description import by_draw, scale_parameters
+from ._gaussian.terms import StateTerms
 from .base import Parameter
 
 Array = NDArray[np.float64]
@@ -33,8 +33,7 @@ class Labels(NamedTuple):
 
 
 def _by_draw(by_sample: Array, state: Mapping[str, Array]) -> Array:
-    draws = state["coefficients"].shape[1]
-    return by_sample[None, np.arange(draws) // block_size(draws, len(by_sample))]
+    return by_draw(by_sample, state["coefficients"].shape[1])
 
 
 def as_fitted(
@@ -44,15 +43,8 @@ def as_fitted(
     per_column = np.r_[1.0, state["gain"]]
     coefficients = np.moveaxis(state["coefficients"] * per_column, 0, 1)[None]
     axes = {"action": labels.actions, "feature": ["intercept", *labels.columns]}
-    scale_axes = {
-        "component": ["shared", *map(str, labels.components[1:])],
-        "term": term_names(terms.names, state["action_parts"].astype(int)),
-    }
-    posterior = {
-        "shared": Parameter(coefficients[:, :, 0], axes),
-        "scale": Parameter(_by_draw(state["prior"], state), scale_axes),
-        "noise": Parameter(_by_draw(state["noise"], state), {"group": labels.components}),
-    }
+    posterior = {"shared": Parameter(coefficients[:, :, 0], axes)}
+    posterior |= scale_parameters(state, coefficients.shape[1], terms, labels.components)
     if len(labels.components) > 1:
         posterior["deviation"] = Parameter(
             coefficients[:, :, 1:], {"foreground": labels.components[1:], **axes}
@@ -60,7 +52,7 @@ def as_fitted(
     if "nuts_prior" not in state:
         return {"posterior": posterior}
     chains = {
-        "scale": Parameter(state["nuts_prior"], scale_axes),
+        "scale": Parameter(state["nuts_prior"], posterior["scale"].axes),
         "noise": Parameter(state["nuts_noise"], {"group": labels.components}),
     }
     groups = {"posterior": posterior, "regression": chains}

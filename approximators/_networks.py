@@ -136,20 +136,14 @@ class Trainer:
             return (weight * values).detach().sum(1, keepdim=True) / weight.sum(1, keepdim=True)
 
         # The noise is profiled out: the batch's own residuals estimate it.
-        likelihood: dist.TorchDistribution
-        if self._design.bounds is None:
-            noise = (mean((observed - output) ** 2) + 1e-5).sqrt()
-            likelihood = dist.Normal(output, noise, validate_args=False)
-        else:
-            share = output.sigmoid()
-            dispersion = (mean((observed - share) ** 2) + 1e-7) / (mean(share * (1 - share)) + 1e-7)
-            likelihood, weight = dist.Bernoulli(logits=output, validate_args=False), weight / dispersion
+        noise = (mean((observed - output) ** 2) + 1e-5).sqrt()
+        likelihood = dist.Normal(output, noise, validate_args=False)
         # `pyro.factor` would validate its argument, and so read it from the device.
         factor = dist.Unit((weight * likelihood.log_prob(observed)).sum(), validate_args=False)
         pyro.sample("targets", factor, obs=targets.new_empty(0))
 
     def train(self, targets: Tensor, steps: int, batch_size: int, learning_rate: float) -> None:
-        """Targets are standardized, or shares in [0, 1] where the design has bounds."""
+        """To standardized targets."""
         given = {f"network_{number}": weights for number, weights in enumerate(self._weights)}
         fitted = [weights.requires_grad_() for weights in self._weights[not self._design.shared :]]
         model = poutine.trace(poutine.condition(self._model, data=given))

@@ -34,6 +34,7 @@ class PaperNetwork(Approximator):
 
     default_draws = 2
     tunings = 1
+    takes_link = False
     method = "a single network, which gives no uncertainty"
 
     def __init__(self, towers: int = 1) -> None:

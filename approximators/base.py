@@ -15,6 +15,7 @@ from sklearn.base import BaseEstimator, clone
 from torch import Tensor
 
 from ._actions import ActionBasis, ActionColumn
+from ._blocks import spans, taken
 from ._coding import Coding
 
 
@@ -60,8 +61,8 @@ class Design:
     """
     shared: bool = True
     """False when the targets are what a frozen shared function left over: then g_0 = 0."""
-    bounds: tuple[float, float] | None = None
-    """The range that the targets are known to lie in."""
+    effect_size: float | None = None
+    """A large effect, in the targets' units, which the default priors follow. None is the targets' spread."""
     precision: torch.dtype = torch.float64
     """Of the targets of `refit` and the inputs of `bind`."""
     action_columns: tuple[ActionColumn, ...] = ()
@@ -201,6 +202,12 @@ class Approximator(BaseEstimator, ABC):
     """Whether a large fit may set `Design.precision` to float32."""
     takes_factors: ClassVar[bool] = False
     """Whether it fits a design with several factors."""
+    takes_link: ClassVar[bool] = True
+    """Whether a yes-or-no outcome is fitted on the logit scale, by reweighted refits."""
+    link_margin: ClassVar[float] = 25
+    """The link's range is wider than the outcome's by this over the number of subjects. With a handful of
+    events it is then nearly straight, or a flexible class would rule out most risks. Set on the rare outcomes
+    of benchmarks.generated_intervals, where 8 covered five points less."""
     takes_more_inputs: ClassVar[bool] = False
     """Whether its settings leave the number of inputs open, so that a model of a step may add some."""
     refits_exactly: ClassVar[bool] = False
@@ -227,6 +234,10 @@ class Approximator(BaseEstimator, ABC):
         """`prepare` for other rows of the same problem. Override it to keep what `tune` has learned."""
         self.prepare(design, rng)
 
+    def reweigh(self, design: Design, rng: np.random.Generator) -> None:
+        """`resume` for the same rows with other weights. A `tune` follows."""
+        self.resume(design, rng)
+
     def tune(self, targets: Tensor, final: bool) -> None:
         """Learn what all draws share (scales, features) from the (row,) mean targets."""
 
@@ -244,6 +255,19 @@ class Approximator(BaseEstimator, ABC):
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         """`predict` for fixed inputs, valid until the next `tune`. Override it to cache features."""
         return lambda: self.predict(inputs, component)
+
+    def bind_rows(self, design: Design) -> Callable[[], Tensor]:
+        """Like `bind`, for the (draw, row) fitted values of the prepared design. Override it to save time."""
+        return bind_any_rows(self, design)
+
+    def response(self, total: Tensor) -> Tensor:
+        """From the (draw, ...) sum of the components to the targets' own scale."""
+        return total
+
+    def linear_response(self, total: Tensor) -> Tensor:
+        """`response`, linearized about the draws' mean. The recursion takes this, since a curved one would
+        bend a draw's deviation further at every step."""
+        return total
 
     def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
         """From inputs to the (state, action) mean of `predict`, up to the draws' Monte Carlo error.
@@ -283,3 +307,22 @@ class Approximator(BaseEstimator, ABC):
     ) -> dict[str, dict[str, Parameter]]:
         """Interpretable parameters by ArviZ group, under the given labels. Most classes have none."""
         return {}
+
+
+def bind_any_rows(approximator: Approximator, design: Design) -> Callable[[], Tensor]:
+    """`bind_rows` for any design, from the predictions of all actions."""
+    groups, parts = np.arange(design.n_groups).repeat(design.counts.sum(1)), []
+    for component in design.components:
+        members = torch.as_tensor(design.membership[groups, component], device=design.inputs.device)
+        members = members.nonzero()[:, 0]
+        for span in spans(slice(0, len(members)), design.n_draws * design.n_actions, members.device):
+            if len(rows := members[span]):
+                parts.append((rows, approximator.bind(design.inputs[rows].to(design.precision), component)))
+
+    def fitted() -> Tensor:
+        total = design.inputs.new_zeros(design.n_draws, len(groups), dtype=design.precision)
+        for rows, predict in parts:
+            total[:, rows] += taken(predict(), design.actions[rows])
+        return total
+
+    return fitted

@@ -14,11 +14,13 @@ import pyro
 import torch
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from numpy.typing import NDArray
+from scipy.special import expit
 from sklearn.base import clone
 from torch import Tensor
 
+from ._logistic import on_scale
 from ._resampling import tune_and_refit
-from .base import Approximator, Design
+from .base import Approximator, Design, bind_any_rows
 
 Array = NDArray[np.float64]
 Check = Callable[[Approximator, str], None]
@@ -35,10 +37,12 @@ def conformance_checks(*, strict: bool = False) -> list[Check]:
     """Functions `check(approximator, device)`, each of which raises AssertionError on failure.
 
     Args:
-        strict: Whether the checks of clustered rows, rare events and float32 raise too. Otherwise they warn,
-            since a class can fail them and still work in the loop.
+        strict: Whether the checks of clustered rows, rare events, bounded outcomes and float32 raise too.
+            Otherwise they warn, since a class can fail them and still work in the loop.
     """
-    advisory = () if strict else (check_clustered_rows, check_rare_events, check_float32)
+    advisory = (
+        () if strict else (check_clustered_rows, check_rare_events, check_bounded_outcomes, check_float32)
+    )
     return [_warning(check) if check in advisory else check for check in _checks]
 
 
@@ -123,7 +127,10 @@ def _require(holds: bool | np.bool_, message: str) -> None:
 @_check
 def check_shapes(approximator: Approximator, device: str) -> None:
     """Predictions are finite (draw, state, action) on the device, alike in any batch or through `bind`."""
-    fitted = _fit(clone(approximator), _sample(device, (30, 12, 12)))
+    fitted = _fit(clone(approximator), sample := _sample(device, (30, 12, 12)))
+    with torch.no_grad():
+        quick, plain = fitted.bind_rows(sample.design)(), bind_any_rows(fitted, sample.design)()
+    assert_allclose(quick.cpu(), plain.cpu(), atol=1e-4, err_msg="bind_rows differs from the predictions.")
     inputs = torch.tensor(_QUERIES, device=device)
     for component in range(3):
         with torch.no_grad():
@@ -308,3 +315,25 @@ def check_rare_events(approximator: Approximator, device: str) -> None:
         f"After 40 rows with no event, a risk of {risk} is ruled out: the draws give {draws.mean():.3f} ± "
         f"{draws.std():.3f}. A group's own residuals can all be zero, so pool the noise over the groups.",
     )
+
+
+@_check
+def check_bounded_outcomes(approximator: Approximator, device: str) -> None:
+    """Yes-or-no outcomes are fitted on the logit scale, by reweighted refits. Known risks are then found."""
+    design = _sample(device, (600, 300)).design
+
+    def risks(inputs: Array, group: NDArray[np.bool_] | bool) -> Array:
+        return expit(2 * (_truth(inputs, 0) + group * _truth(inputs, 1)) - 3)
+
+    rows = np.arange(len(design.inputs))
+    truth = risks(design.inputs.cpu().numpy(), rows[:, None] >= design.group_rows(1).start)
+    events = np.random.default_rng(0).random(len(rows)) < truth[rows, design.actions.cpu().numpy()]
+    fitted = _fit(on_scale(approximator, (0, 1)), _Sample(design, design.tensor(events)))
+    for group in (0, 1):
+        total = sum(_predict(fitted, device, component) for component in range(1 + group))
+        draws = fitted.response(design.tensor(total)).cpu().numpy()
+        error, spread = _error(draws, risks(_QUERIES, bool(group))), draws.std(0).mean()
+        _require(
+            error < 0.07, f"The risks of group {group} are off by {error:.3f}. Are the rows' weights used?"
+        )
+        _require(error / 4 < spread < 0.12, f"They err by {error:.3f} but spread by {spread:.3f}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from ._checks import require_counts
 from ._forest_term import BLOCKS, ForestTerm, TreeSettings, average, by_block
 from ._resampling import bootstrap_weights, device_generator, location_and_scale
 from ._trees import Trees, threshold_grids, with_scores
-from .base import Approximator, Design, Size
+from .base import Approximator, Design, Parameter, Size
 
 _SETTLING_SWEEPS = 3
 """Of backfitting, before and after trees are grown. Set by hand."""
@@ -134,8 +134,9 @@ class RandomForest(Approximator):
             evidence.append(term.grow(targets, unseen[term.rows], self._settings, final, self._rng))
             self._trees[name] = term.trees
             self._state |= dict(zip((f"{name}_ramps", f"{name}_slopes"), term.scores, strict=True))
-        for term in batch.values():
+        for name, term in batch.items():
             term.shrink(np.sum(evidence, axis=0), final, self._rng)
+            self._state[f"{name}_shrinkage"] = term.shrinkage_by_draw[: self._n_draws]
 
     def _weigh_groups(self, noise: CellNoise) -> None:
         """Count a noisy group's rows less in g_s, or one wild reward there would move the background."""
@@ -210,8 +211,32 @@ class RandomForest(Approximator):
 
         return predict
 
+    def bind_rows(self, design: Design) -> Callable[[], Tensor]:
+        def fitted() -> Tensor:
+            total = torch.zeros_like(self._residuals)
+            for term in self._terms.values():
+                total[:, term.rows] += term.fitted
+            values = from_blocks(total.mT, self._n_draws).to(design.precision)
+            return values.mul_(self._state["unit"]).add_(self._state["centre"])
+
+        return fitted
+
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()
+
+    def parameters(
+        self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
+    ) -> dict[str, dict[str, Parameter]]:
+        """The rows that a node's parent counts for, in each forest. A file may not hold them."""
+        owners, found = ["shared", *groups[1:]], {}
+        for name in (name for name in self._trees if f"{name}_shrinkage" in self._state):
+            term, _, component = name.rpartition("_")
+            found[f"{term}, {owners[int(component)]}"] = (
+                self._state[f"{name}_shrinkage"].double().cpu().numpy()
+            )
+        if not found:
+            return {}
+        return {"posterior": {"shrinkage": Parameter(np.dstack([*found.values()]), {"forest": [*found]})}}
 
     def get_state(self) -> dict[str, Tensor]:
         state = dict(self._state)

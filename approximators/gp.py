@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 
 import gpytorch
@@ -16,7 +16,7 @@ from ._blocks import in_spans, per_draw
 from ._checks import require_counts
 from ._gaussian import inference
 from ._gaussian.cholesky import Scales
-from ._gaussian.description import describe_priors
+from ._gaussian.description import describe_priors, scales_alone
 from ._gaussian.layout import Shape
 from ._gaussian.likelihood import MarginalLikelihood
 from ._gaussian.priors import Priors
@@ -27,13 +27,17 @@ from ._given_kernel import GivenKernel
 from ._kernels import SMOOTHNESS, WIDTH, Kernel, NamedKernel, pivots
 from ._resampling import device_generator
 from ._sharing import stand_ins
-from .base import Approximator, Design, Size
+from .base import Approximator, Design, Parameter, Size
 
 _SEARCH_ROWS = 2048
 """On which the kernel is learned. Set by hand for speed, as are the next three."""
 _SEARCH_EFFORT = 0.25
 _SEARCH_POINTS = 64
 _CANDIDATES = 1024
+_LEAST_PENALTY = 0.05
+"""Of Titsias's penalty, in a search that has run out of points. The whole of it then favours long
+lengthscales, which pass structure off as noise. The share rises to 1 as the missed variance nears the noise.
+Set on benchmarks.generated_intervals, where Q then covers about five points more."""
 
 
 class GaussianProcess(Approximator):
@@ -128,7 +132,7 @@ class GaussianProcess(Approximator):
         self._tuner = ScaleTuner(self.priors)
         start = NamedKernel.start if is_named else GivenKernel.start
         self._kernel: Kernel = start(self.kernel, self._candidates, rng)
-        self._state: dict[str, Tensor] = {}
+        self._state = {"action_parts": design.tensor(design.action_basis.codes).long()}
         self._choose_inducing_points()
 
     def resume(self, design: Design, rng: np.random.Generator) -> None:
@@ -138,12 +142,16 @@ class GaussianProcess(Approximator):
         sizes = min(most, max(self.inducing_points, len(design.inputs))), most
         self._candidates = design.tensor(stand_ins(design.inputs.cpu().numpy(), design.subjects, *sizes, rng))
 
+    def reweigh(self, design: Design, rng: np.random.Generator) -> None:
+        self._design, self._search = design, design.at(self._search_rows.cpu().numpy())
+
     @torch.no_grad()
     def _choose_inducing_points(self) -> None:
         points, rank = self._candidates, len(self._candidates)
         if len(points) > min(self.inducing_points, _SEARCH_POINTS):
             order, rank = pivots(self._kernel(points, points))
             points = points[order[: self.inducing_points]]
+        self._rank = rank
         self._state["inducing"] = inducing = points[:rank]
         # Points that add nothing now do so once a lengthscale has shrunk.
         self._search_points = inducing if self._kernel.starts_near_mode else points
@@ -170,8 +178,8 @@ class GaussianProcess(Approximator):
         by_group = torch.stack([own.sum() for own in missed.split(design.counts.sum(1).tolist())])
         return 0.5 * (by_group * variance / scales.noise[0] ** 2).sum()
 
-    def _log_bound(self, scales: Scales, targets: Tensor) -> Tensor:
-        """Titsias's bound on the marginal likelihood of the search's rows."""
+    def _search_likelihood(self, scales: Scales, targets: Tensor) -> Tensor:
+        """The approximate log marginal likelihood of the search's rows."""
         design = self._search
         shape = Shape.of(design)
         size = max(
@@ -180,7 +188,9 @@ class GaussianProcess(Approximator):
         points = self._search_points[:size]
         features = self._features(design.inputs, points, self._kernel.root(points))
         regression = Regression(design, features, _SEARCH_EFFORT, is_sorted=True)
-        return MarginalLikelihood(regression, targets)(scales) - self._missed_penalty(regression, scales)
+        penalty = self._missed_penalty(regression, scales)
+        share = (_LEAST_PENALTY + 2 * penalty / len(targets)).clamp_max(1) if self._rank > size else 1.0
+        return MarginalLikelihood(regression, targets)(scales) - share * penalty
 
     def _record_evidence(self, likelihood: MarginalLikelihood, scales: Scales, unit: float) -> None:
         """From the likelihood and scales of the targets divided by `unit`."""
@@ -205,7 +215,7 @@ class GaussianProcess(Approximator):
         is_thorough = final and not kernel.starts_near_mode
 
         def bound(scales: Scales) -> Tensor:
-            return kernel.with_log_prior(lambda: self._log_bound(scales, standard[self._search_rows]))
+            return kernel.with_log_prior(lambda: self._search_likelihood(scales, standard[self._search_rows]))
 
         has_kernel = tuner.search(self._search, unit, bound, is_thorough, also=[kernel.searched])
         self._kernel_is_unsettled = is_thorough and not has_kernel
@@ -220,9 +230,12 @@ class GaussianProcess(Approximator):
         prior = tuner.prior(design, unit)
         self._record_evidence(likelihood, prior.scales(tuner.mode[None]), unit)
         points = tuner.sample(likelihood, unit, affordable_samples(regression) if final else 1, self._rng)
-        self._state["prior"], self._state["noise"] = scales = prior.scales(points, unit)
+        scales = prior.scales(points, unit)
+        self._state["prior"], self._state["noise"] = scales.prior, prior.noise_by_component(scales)
         self._draw_fourier_weights(scales)
-        nystrom_residual = regression.features.new_zeros(design.n_draws, len(design.inputs))
+        self._nystrom_residual = nystrom_residual = regression.features.new_zeros(
+            design.n_draws, len(design.inputs)
+        )
         for cell in regression.cells:
             remainder = kernel.remainder(design.inputs[cell.rows], cell.features[:, 1:])
             weights = regression.total_at(self._state["fourier_weights"], cell)
@@ -264,6 +277,11 @@ class GaussianProcess(Approximator):
         )
         return lambda: evaluate(features, self._state["coefficients"][component]).add_(nystrom_residual)
 
+    def bind_rows(self, design: Design) -> Callable[[], Tensor]:
+        solver = self._solver
+        assert solver is not None
+        return lambda: solver.regression.fitted(self._state["coefficients"]).add_(self._nystrom_residual)
+
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         with torch.no_grad():
             return self.bind(inputs, component)()
@@ -273,6 +291,11 @@ class GaussianProcess(Approximator):
         level, covariance = mean[:, 0], self._kernel.quick(self._state["inducing"])
         weights = solve_triangular(self._root.T, mean[:, 1:].T, upper=True)
         return lambda inputs: torch.addmm(level, covariance(inputs), weights)
+
+    def parameters(
+        self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
+    ) -> dict[str, dict[str, Parameter]]:
+        return scales_alone(self._state, self._state["coefficients"].shape[1], groups)
 
     def get_state(self) -> dict[str, Tensor]:
         return self._state | self._kernel.get_state()

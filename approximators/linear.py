@@ -64,6 +64,7 @@ class HierarchicalLinear(Approximator):
 
     method = "hierarchical linear posterior"
     takes_factors = refits_exactly = True
+    link_margin = 0  # Its coefficients are log odds.
 
     def __init__(
         self,
@@ -185,6 +186,12 @@ class HierarchicalLinear(Approximator):
         self._origin = [torch.zeros_like(means).requires_grad_()] if has_origin.any() else []
         self._state["origin"] = torch.zeros_like(means)
 
+    def reweigh(self, design: Design, rng: np.random.Generator) -> None:
+        old = self._regression
+        self._regression = Regression(
+            replace(old.design, weights=design.weights), old.features, terms=old.terms
+        )
+
     def _learn_columns(self, design: Design, rng: np.random.Generator) -> None:
         """Keeps summaries for `_build_columns`, so that a file holds no pickle and no logged row."""
         inputs, columns = design.inputs, self._coding.columns
@@ -297,6 +304,9 @@ class HierarchicalLinear(Approximator):
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         features = self._features(inputs.double()).to(inputs.dtype)
         return lambda: evaluate(features, self._state["coefficients"][component])
+
+    def bind_rows(self, design: Design) -> Callable[[], Tensor]:
+        return lambda: self._regression.fitted(self._state["coefficients"])
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()

@@ -11,12 +11,13 @@ import torch
 from sklearn.base import clone
 from torch import Tensor, nn
 
-from ._blocks import from_blocks, in_spans, spans, to_blocks
+from ._blocks import from_blocks, in_spans, per_draw, to_blocks
 from ._checks import require_choice, require_counts
 from ._gaussian import inference
-from ._gaussian.description import describe_priors
+from ._gaussian.cholesky import Scales
+from ._gaussian.description import describe_priors, scales_alone
 from ._gaussian.likelihood import MarginalLikelihood
-from ._gaussian.priors import Priors
+from ._gaussian.priors import Priors, ScalePrior
 from ._gaussian.regression import Regression, regression_memory, with_intercept
 from ._gaussian.sampler import RandomizeThenOptimize, prior_coefficients
 from ._gaussian.tuning import ScaleTuner, affordable_samples, standardized
@@ -24,7 +25,7 @@ from ._given_network import GivenNetwork
 from ._modules import copy_module
 from ._networks import ACTIVATIONS, Network, Trainer, heads
 from ._sharing import impersonal
-from .base import Approximator, Design, Size
+from .base import Approximator, Design, Parameter, Size
 
 _HIDDEN = (32, 32)
 _WAVES, _WAVE_VARIANCE, _WAVE_FREQUENCY = 16, 2.0, 1.5
@@ -32,10 +33,6 @@ _WAVES, _WAVE_VARIANCE, _WAVE_FREQUENCY = 16, 2.0, 1.5
 radians per standard deviation. Set on `interactions`. With more inputs than waves they miss what matters."""
 _SCALE_SAMPLES = 4
 """For each body. Set by hand."""
-_MIN_CURVATURE = 0.01
-"""Of the logit link, as at a share of 1%. Set by hand."""
-_MAX_LOGIT_STEP = 2.0
-"""A Newton step's trust region. Set by hand."""
 _SCALING_ROWS = 2**14
 """Enough to know a mean within a percent of a standard deviation."""
 
@@ -44,8 +41,7 @@ class BayesianNeural(Approximator):
     """Pyro networks for g_s and for the g_k, with normal priors on the weights.
 
     A few bodies are trained, each on its own Bayesian bootstrap of the rows. Each carries many
-    draws of the last layer, whose posterior is Gaussian given learned scales. Where the targets
-    have known bounds, the output passes through a logit link and is fitted by cross-entropy.
+    draws of the last layer, whose posterior is Gaussian given learned scales.
 
     Args:
         hidden: Widths of the shared network's hidden layers.
@@ -56,7 +52,7 @@ class BayesianNeural(Approximator):
             from the prior, but for those with `requires_grad=False`: freeze what is pretrained. It runs in
             evaluation mode, so dropout is off and a batch norm keeps its running statistics.
         priors: Of the last layer: Pyro distributions for any of "group_scale", "shared_scale" and "noise", in
-            the reward's units (in logits with `q_range`), and for "noise_ratio".
+            the reward's units, and for "noise_ratio".
         activation: "tanh", "relu" or "silu", for `hidden` and `group_hidden`.
         bodies: Independently trained sets of hidden layers.
         steps: Adam steps when the bodies are first and last trained. In between, they take half as many.
@@ -154,8 +150,6 @@ class BayesianNeural(Approximator):
             self._state["given"] = design.tensor(0 if design.shared else 1).long()
         self._make_networks(n_inputs, n_outputs)
         self._n_draws = design.n_draws
-        if design.bounds is not None:
-            self._state["bounds"] = design.tensor(design.bounds)
         weights = [design.tensor(net.initial_weights(self.bodies, rng)).float() for net in self._networks]
         self._state |= {f"body_{number}": own for number, own in enumerate(weights)}
         if n_inputs <= _WAVES and self.network is None:
@@ -208,58 +202,40 @@ class BayesianNeural(Approximator):
         self._state["mean"], self._state["gain"] = mean, (variance + 1e-4).rsqrt()
         return in_spans(self._featurizer(precision), inputs, self.bodies * hidden.shape[2], precision)
 
-    def _shares(self, targets: Tensor) -> Tensor:
-        low, high = self._state["bounds"]
-        return ((targets - low) / (high - low)).clamp(0, 1)
-
-    def _trained_logits(self) -> Tensor:
-        design = self._design
-        weights = [self._hidden_weights(number, torch.float32) for number in range(len(self._networks))]
-        width = self.bodies * max(net.n_outputs + 32 for net in self._networks)
-        n_background = design.group_rows(0).stop
-        logits = [
-            self._trainer.outputs(
-                weights,
-                torch.arange(rows.start, rows.stop, device=design.inputs.device),
-                int(np.clip(n_background, rows.start, rows.stop)) - rows.start,
-            )
-            for rows in spans(design.rows(0), width, design.inputs.device)
-        ]
-        return torch.cat(logits, dim=1).double()
-
     def tune(self, targets: Tensor, final: bool) -> None:
         design = self._design
         steps = self.steps if final or "last_0" not in self._state else -(-self.steps // 2)
-        if design.bounds is None:
-            self._trainer.train(standardized(design, targets)[0], steps, self.batch_size, self.learning_rate)
-            working, curvature = targets.expand(self.bodies, -1), targets.new_ones(self.bodies, 1)
-        else:
-            # Linearize the link about each body's own fit, as in iteratively reweighted least squares.
-            shares = self._shares(targets)
-            self._trainer.train(shares, steps, self.batch_size, self.learning_rate)
-            logits = self._trained_logits()
-            curvature = (logits.sigmoid() * (1 - logits.sigmoid())).clamp_min(_MIN_CURVATURE)
-            working = logits + (shares - logits.sigmoid()) / curvature
-            self._curvature = curvature[:, None].to(design.precision)
-
+        self._trainer.train(standardized(design, targets)[0], steps, self.batch_size, self.learning_rate)
         self._has_modes = True
         self._solvers: list[RandomizeThenOptimize] = []  # Frees the old features before new ones are made.
-        for member, regression in enumerate(self._regressions(curvature)):
-            self._solvers.append(self._last_layer(member, regression, working[member], final))
-        self._store([solver.solve(z[None]) for solver, z in zip(self._solvers, working, strict=True)])
+        by_member = []
+        for member, regression in enumerate(self._regressions()):
+            prior, scales = self._scales(member, regression, targets, final)
+            self._solvers.append(
+                RandomizeThenOptimize(
+                    regression, scales, targets, self._rng, robust=True, pooling=prior.pooling
+                )
+            )
+            parts = scales.prior, prior.noise_by_component(scales)
+            by_member.append([per_draw(part, regression.design.n_draws) for part in parts])
+        self._state["action_parts"] = design.tensor(design.action_basis.codes).long()
+        self._state["prior"], self._state["noise"] = (
+            torch.cat(own)[: self._n_draws] for own in zip(*by_member, strict=True)
+        )
+        self._store([solver.solve(targets[None]) for solver in self._solvers])
 
-    def _regressions(self, curvature: Tensor) -> Iterator[Regression]:
+    def _regressions(self) -> Iterator[Regression]:
         """Each body's, with its block of the draws."""
         design, features = self._design, self._training_features()
         noise, twicing = (to_blocks(values, self.bodies) for values in (design.noise, design.twicing))
         for member in range(self.bodies):
-            weights = design.weights * curvature[member] / curvature[member].mean()
-            own = replace(design, weights=weights, noise=noise[member], twicing=twicing[member])
+            own = replace(design, noise=noise[member], twicing=twicing[member])
             yield Regression(own, features[member], effort=1 / self.bodies)
 
-    def _last_layer(
+    def _scales(
         self, member: int, regression: Regression, targets: Tensor, final: bool
-    ) -> RandomizeThenOptimize:
+    ) -> tuple[ScalePrior, Scales]:
+        """Of one body's last layer."""
         design, tuner = regression.design, self._tuner
         standard, unit = standardized(design, targets)
         likelihood = MarginalLikelihood(regression, standard)
@@ -268,21 +244,17 @@ class BayesianNeural(Approximator):
         if final or member == 0:
             self._has_modes &= tuner.search(design, unit, likelihood, final)
         samples = affordable_samples(regression, _SCALE_SAMPLES, _SCALE_SAMPLES) if final else 1
-        scales = tuner.prior(design, unit).scales(tuner.sample(likelihood, unit, samples, self._rng), unit)
-        return RandomizeThenOptimize(
-            regression, scales, targets, self._rng, robust=True, pooling=tuner.pooling
-        )
+        prior = tuner.prior(design, unit)
+        return prior, prior.scales(tuner.sample(likelihood, unit, samples, self._rng), unit)
 
     def draw_prior(self, targets: Tensor) -> None:
         """The bodies' initial weights are draws from their prior."""
-        if self._design.bounds is not None:
-            targets = self._shares(targets).logit(_MIN_CURVATURE)
         self._store(
             [
                 prior_coefficients(
                     own, self._tuner.prior_scales(own.design, targets, self._rng), targets, self._rng
                 )
-                for own in self._regressions(targets.new_ones(self.bodies, 1))
+                for own in self._regressions()
             ]
         )
 
@@ -290,47 +262,31 @@ class BayesianNeural(Approximator):
         return inference.cautions(self._has_modes)
 
     def _store(self, by_member: Sequence[Tensor]) -> None:
-        self._last_layers = torch.stack([*by_member], dim=1)
-        self._state |= {f"last_{component}": layers for component, layers in enumerate(self._last_layers)}
+        by_component = torch.stack([*by_member], dim=1)
+        self._state |= {f"last_{component}": layers for component, layers in enumerate(by_component)}
 
     def refit(self, targets: Tensor) -> None:
         blocks = to_blocks(targets, self.bodies)
-        if self._design.bounds is None:
-            self._store([solver.solve(block) for solver, block in zip(self._solvers, blocks, strict=True)])
-        else:
-            self._store(
-                [self._newton_step(member, self._shares(block)) for member, block in enumerate(blocks)]
-            )
-
-    def _newton_step(self, member: int, shares: Tensor) -> Tensor:
-        """One step on the cross-entropy with the cached curvature, damped where that is out of date."""
-        solver, curvature = self._solvers[member], self._curvature[member]
-        old = self._last_layers[:, member]
-        logits = solver.regression.fitted(old)
-        fitted = logits.sigmoid()
-        new = solver.solve(logits + (shares - fitted) / curvature)
-        squared_move = (solver.regression.fitted(new) - logits).square() + 1e-30
-        stiffness = (fitted * (1 - fitted) * squared_move).sum(1) / (curvature * squared_move).sum(1)
-        step = 1 / torch.maximum(stiffness, squared_move.amax(1).sqrt() / _MAX_LOGIT_STEP).clamp_min(1)
-        return torch.lerp(old, new, step[:, None, None].double())
+        self._store([solver.solve(block) for solver, block in zip(self._solvers, blocks, strict=True)])
 
     def _bind_features(self, features: Tensor, component: int) -> Callable[[], Tensor]:
-        def output(c: int) -> Tensor:
-            layer = self._state[f"last_{c}"].to(features.dtype)
+        def output() -> Tensor:
+            layer = self._state[f"last_{component}"].to(features.dtype)
             values = torch.bmm(layer.flatten(1, 2), features.mT).unflatten(1, layer.shape[1:3])
             return from_blocks(values, self._n_draws).transpose(1, 2)
 
-        def through_link() -> Tensor:
-            low, high = self._state["bounds"]
-            shared = output(0)
-            if component == 0:
-                return low + (high - low) * shared.sigmoid()
-            return (high - low) * ((shared + output(component)).sigmoid() - shared.sigmoid())
-
-        return through_link if "bounds" in self._state else lambda: output(component)
+        return output
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         return self._bind_features(self._featurizer(inputs.dtype)(inputs), component)
+
+    def bind_rows(self, design: Design) -> Callable[[], Tensor]:
+        def fitted() -> Tensor:
+            layers = torch.stack([self._state[f"last_{one}"] for one in range(design.n_components)], dim=1)
+            parts = [solver.regression.fitted(own) for solver, own in zip(self._solvers, layers, strict=True)]
+            return torch.cat(parts)[: self._n_draws]
+
+        return fitted
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self.bind(inputs, component)()
@@ -338,6 +294,11 @@ class BayesianNeural(Approximator):
     def quick_mean(self, component: int) -> Callable[[Tensor], Tensor]:
         featurize = self._featurizer(torch.float64)
         return lambda inputs: self._bind_features(featurize(inputs), component)().mean(0)
+
+    def parameters(
+        self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
+    ) -> dict[str, dict[str, Parameter]]:
+        return scales_alone(self._state, self._n_draws, groups)
 
     def get_state(self) -> dict[str, Tensor]:
         return dict(self._state)

@@ -1,92 +1,90 @@
 """python -m benchmarks.caution"""
 
-from __future__ import annotations
-
-import math
 import warnings
-from functools import partial
-from itertools import product
+from dataclasses import dataclass
+from itertools import count, islice
 from pathlib import Path
 
 import click
 import numpy as np
 import pandas as pd
-from scipy.stats import bootstrap
-from sklearn.base import clone
 
 import nested_q as nq
 from nested_q._studies.resumable import run
-from nested_q.approximators import GaussianProcess, HierarchicalLinear
+from nested_q._utils.classes import approximator
+from nested_q.envs import GeneratedProblem
 
-from .problems import GAMMA, Array, Codes, Dosing, Linear, Problem, Tabular
 from .study import study_command
 
-_EPISODES, _DATA_SETS, _EXPLORATION = (50, 15), 60, 0.1
-_PROBLEMS = {
-    "dosing": (Dosing(_EPISODES), GaussianProcess()),
-    "linear Q*": (Linear(_EPISODES), HierarchicalLinear()),
-    "lead 0.5": (Tabular(_EPISODES, lead=0.5), HierarchicalLinear()),
-}
+_PROBLEMS, _LEVELS, _CLASSES = 60, (0.6, 0.75, 0.9), ("factored", "gp", "forest")
+_PROBLEM_HARM, _PATIENT_HARM = 0.005, 0.05
+"""Standard deviations of the logged returns. A smaller loss is within the simulation's own noise."""
 
 
-def _usual(problem: Problem, habit: str, states: Array) -> Codes:
-    """A good habit is the background's optimal policy for everyone; a poor one is a fixed action."""
-    return problem.optimal_q(states, 0).argmax(1) if habit == "good" else np.zeros(len(states), dtype=int)
+@dataclass
+class Advice:
+    """The model's action where it is likely enough to beat usual care, and else the clinician's own."""
+
+    model: nq.NFQI
+    actions: list
+    level: float
+
+    @property
+    def uses_time_(self) -> bool:
+        return self.model.uses_time_
+
+    def advise(self, frame: pd.DataFrame, usual: np.ndarray, **when) -> np.ndarray:
+        q, chances = self.model.posterior(frame, **when), np.zeros_like(usual)
+        places = [self.actions.index(action) for action in self.model.actions_]
+        chances[:, places] = q.probabilities("lcb", level=self.level)
+        return np.where(q.defers(self.level)[:, None], usual, chances)
 
 
-def trial(problem: str, habit: str, seed: int) -> dict:
-    truth, approximator = _PROBLEMS[problem]
-    usual, rng = partial(_usual, truth, habit), np.random.default_rng(seed)
-
-    def logging(states: Array, rng: np.random.Generator) -> Codes:
-        return np.where(
-            rng.random(len(states)) < _EXPLORATION, rng.integers(3, size=len(states)), usual(states)
-        )
-
-    data, model = truth.sample(seed, logging), nq.NFQI(approximator, gamma=GAMMA, seed=seed, device="cpu")
-    with warnings.catch_warnings(action="ignore", category=nq.FitWarning):
-        plain, pessimistic = model.fit(data), clone(model).set_params(pessimism=1.0).fit(data)
-    policies = {
-        "mean": lambda states: plain.predict(states, 1),
-        "lcb": lambda states: plain.predict(states, 1, "lcb"),
-        "pessimism=1, lcb": lambda states: pessimistic.predict(states, 1, "lcb"),
-        "keep": lambda states: plain.predict(states, 1, "keep", usual=usual(states)),
-        "thompson": lambda states: plain.posterior(states, 1).recommend("thompson", seed=rng),
-        "the habit": usual,
-    }
-    return {name: truth.regret(policy, 1, seed) for name, policy in policies.items()}
-
-
-def _worst_tenth(regrets: Array, axis: int = -1) -> Array:
-    return np.quantile(regrets, 0.9, axis=axis)
+def trial(seed: int, name: str) -> dict:
+    warnings.simplefilter("ignore")
+    problem = GeneratedProblem(seed)
+    data = nq.Transitions.from_frame(log := problem.log(), **problem.roles)
+    kind = nq.FactoredModel() if name == "factored" else approximator(name)
+    plain, pessimistic = (
+        nq.NFQI(kind, seed=seed, draws=64, pessimism=k, device="cpu").fit(data) for k in (0, 1)
+    )
+    policies = {"mean": plain, "pessimism=1": pessimistic}
+    policies |= {f"lcb, {level}": Advice(plain, problem.actions, level) for level in _LEVELS}
+    unit, habit = log.groupby("episode")["reward"].sum().std(), problem.patient_values(None, episodes=24)
+    lines = [
+        {
+            "rule": rule,
+            "gain": gains.mean(),
+            "problems harmed": 100.0 * (gains.mean() < -_PROBLEM_HARM),
+            "patients harmed": 100 * (gains < -_PATIENT_HARM).mean(),
+            "converged": 100.0 * getattr(policy, "model", policy).converged_,
+        }
+        for rule, policy in policies.items()
+        for gains in (problem.patient_values(policy, episodes=24) - habit) / (unit or 1)
+    ]
+    return {"lines": lines}
 
 
-def _describe(regrets: pd.Series, baseline: pd.Series) -> str:
-    """An arrow marks a worst tenth that differs from the baseline's, by a paired 95% bootstrap interval."""
-    differences = bootstrap(
-        (regrets, baseline),
-        lambda own, other, axis: _worst_tenth(own, axis) - _worst_tenth(other, axis),
-        paired=True,
-        method="percentile",
-        random_state=0,
-    ).confidence_interval
-    arrow = " ↓" if differences.high < 0 else " ↑" if differences.low > 0 else ""
-    return f"{_worst_tenth(regrets):.2f}{arrow} ({regrets.mean():.2f})"
+def tables(results: list[dict]) -> str:
+    lines, parts = pd.json_normalize(results, "lines", "name"), []
+    for name, own in [("all", lines), *lines.groupby("name")]:
+        table = own.drop(columns="name").groupby("rule", sort=False).mean()
+        table.insert(1, "gain kept", 100 * table["gain"] / table["gain"]["mean"])
+        parts.append(table.round(3).reset_index(names=name).to_markdown(index=False))
+    return "\n\n".join(parts)
+
+
+def _is_wanted(seed: int) -> bool:
+    levels = GeneratedProblem(seed).levels
+    return levels["episodes"] <= 500 and levels["effect"] != "none"
 
 
 @study_command
 def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
-    """Foreground regret of each rule on poorly covered data: its worst tenth and (in brackets) its mean."""
-    seeds = range(first_seed, first_seed + math.ceil(share * _DATA_SETS))
-    tasks = [
-        {"problem": problem, "habit": habit, "seed": seed}
-        for seed, habit, problem in product(seeds, ("good", "poor"), _PROBLEMS)
-    ]
-    table = pd.DataFrame(run(trial, tasks, folder / "caution.jsonl", jobs)).drop(columns="seed")
-    text = table.groupby(["habit", "problem"], sort=False).apply(
-        lambda lines: lines.apply(_describe, baseline=lines["mean"])
-    )
-    click.echo(text.reset_index().to_markdown(index=False, disable_numparse=True))
+    """Each rule's gain over usual care, and how many problems and patients it leaves worse off, by group."""
+    seeds = islice(filter(_is_wanted, count(first_seed)), round(share * _PROBLEMS))
+    tasks = [{"seed": seed, "name": name} for seed in seeds for name in _CLASSES]
+    click.echo(tables(run(trial, tasks, folder / "caution.jsonl", jobs)))
 
 
 if __name__ == "__main__":

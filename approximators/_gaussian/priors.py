@@ -142,13 +142,18 @@ class ScalePrior:
             values = torch.cat([sites[name].flatten() for name in self._shapes if name in sites])
             pyro.factor("targets", likelihood(self.scales(values[None].log()))[0].cpu())
 
+    @property
+    def _effect(self) -> float:
+        """A large effect, as a share of the targets' standard deviation."""
+        return 1.0 if self.design.effect_size is None else self.design.effect_size / self.unit
+
     @cached_property
     def _priors(self) -> dict[str, Any]:
         priors: dict[str, Any] = {
             "noise": dist.HalfNormal(on_cpu(NOISE_PRIOR), validate_args=False),
             "noise_ratio": dist.LogNormal(on_cpu(0.0), on_cpu(NOISE_RATIO_PRIOR), validate_args=False),
-            "shared_scale": dist.HalfNormal(on_cpu(SHARED_PRIOR), validate_args=False),
-            "group_scale": dist.HalfNormal(on_cpu(GROUP_PRIOR), validate_args=False),
+            "shared_scale": dist.HalfNormal(on_cpu(SHARED_PRIOR * self._effect), validate_args=False),
+            "group_scale": dist.HalfNormal(on_cpu(GROUP_PRIOR * self._effect), validate_args=False),
         }
         for name, prior in self.stated.items():
             priors[name] = _Rescaled(prior, 1.0 if name == "noise_ratio" else self.unit)
@@ -163,7 +168,8 @@ class ScalePrior:
         """Of a foreground group's scales, unless the user has stated another prior."""
         if not (self.has_spike and len(self.foreground)) or "group_scale" in self.stated:
             return None
-        spike = dist.HalfCauchy(on_cpu([SPIKE_LEVEL] + [SPIKE] * (self.n_terms - 1)), validate_args=False)
+        widths = self._effect * on_cpu([SPIKE_LEVEL] + [SPIKE] * (self.n_terms - 1))
+        spike = dist.HalfCauchy(widths, validate_args=False)
         n_fitted = max(1, int(self.terms.is_fitted(self.design)[-1].sum()))
         return SpikeAndSlab(max(ALIKE_PER_TERM**n_fitted, 1e-300), spike, self._priors["group_scale"])
 
@@ -206,8 +212,9 @@ class ScalePrior:
 
     def start(self) -> Tensor:
         """Middling values, or the nearest that a stated prior finds plausible."""
+        shared, own = 0.5 * self._effect, 0.2 * self._effect
         start = self.point(
-            noise=0.5, noise_ratio=1.0, shared_scale=0.5, group_scale=0.2, factor_scale=0.2
+            noise=0.5, noise_ratio=1, shared_scale=shared, group_scale=own, factor_scale=own
         ).log()
         if not self.stated:
             return start

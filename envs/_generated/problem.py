@@ -53,7 +53,8 @@ class GeneratedProblem:
     """An invented clinic, with two groups. The seed draws its structure: a level for each of the `AXES`.
 
     A policy is None, for the habit; a fitted model; or a function from states and groups to probabilities of
-    the `actions`. A patient keeps a treatment that cannot be stopped, whatever the policy says.
+    the `actions`. An object with `advise(frame, usual)` turns the habit's probabilities into its own. A
+    patient keeps a treatment that cannot be stopped, whatever the policy says.
 
     Args:
         habit_recalls: Clinicians also treat more where earlier visits suggest a low level or a response.
@@ -136,9 +137,12 @@ class GeneratedProblem:
         if policy is None:
             impressions = self._believed(patients, past).traits[present] if self.habit_recalls else None
             return self._equations.habit(patients.take(present), step, impressions)
+        usual = (
+            self._chances(None, patients, states, step, present, past) if hasattr(policy, "advise") else None
+        )
         patients, states = patients.take(present), states[present]
         when = {"stage": step + 1} if getattr(policy, "uses_time_", False) else {}
-        if not hasattr(policy, "predict"):
+        if callable(policy):
             return np.asarray(
                 policy(states, np.array(GROUPS)[patients.foreground.astype(int)], **when), float
             )
@@ -148,6 +152,8 @@ class GeneratedProblem:
             now = frame.assign(episode=np.flatnonzero(present))
             rows = pd.concat([*(self._table(visit)[present] for visit in past), now], ignore_index=True)
             frame = frame.join(policy.recall(rows).tail(len(frame)).reset_index(drop=True))
+        if usual is not None:
+            return policy.advise(frame, usual, **when)
         chosen = policy.predict(frame, **when)
         return np.eye(len(codes))[[codes[label] for label in chosen]]
 
@@ -218,6 +224,14 @@ class GeneratedProblem:
         rng = np.random.default_rng([self.seed, 3])
         returns = self._returns(self._visits(policy, self._cohort(episodes, rng), rng), gamma, horizon)
         return pd.Series(returns.reshape(2, -1).mean(1), pd.Index(GROUPS, name="group"))
+
+    def patient_values(
+        self, policy: Any, *, gamma: float = 1.0, patients: int = 25, episodes: int = 40
+    ) -> Array:
+        """(group, patient) each one's mean return, over so many courses from their first state."""
+        rng = np.random.default_rng([self.seed, 6])
+        cohort = self._cohort(patients, rng).take(np.arange(2 * patients).repeat(episodes))
+        return self._returns(self._visits(policy, cohort, rng), gamma, None).reshape(2, patients, -1).mean(2)
 
     def gain(self, policy: Any, **options: Any) -> pd.Series:
         """By group, its `value` less the habit's."""

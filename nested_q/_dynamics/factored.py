@@ -93,8 +93,13 @@ class FactoredModel(Approximator):
                     [len(np.unique(own)) > tuning.IN_USE.most_levels for own in inputs.T]
                 )
                 self._lens["warps"] = design.tensor(learn_warps(inputs, is_continuous, design.subjects))
-        coding = None if self._lens else design.coding
-        self._q.prepare(replace(design, inputs=self._seen(design.inputs), coding=coding), rng)
+        self._q.prepare(self._seen_design(design), rng)
+
+    def _seen_design(self, design: Design) -> Design:
+        return replace(design, inputs=self._seen(design.inputs), coding=None if self._lens else design.coding)
+
+    def reweigh(self, design: Design, rng: np.random.Generator) -> None:
+        self._q.reweigh(self._seen_design(design), rng)
 
     def tune(self, targets: Tensor, final: bool) -> None:
         self._q.tune(targets, final)
@@ -107,6 +112,9 @@ class FactoredModel(Approximator):
 
     def bind(self, inputs: Tensor, component: int) -> Callable[[], Tensor]:
         return self._q.bind(self._seen(inputs), component)
+
+    def bind_rows(self, design: Design) -> Callable[[], Tensor]:
+        return self._q.bind_rows(self._seen_design(design))
 
     def predict(self, inputs: Tensor, component: int) -> Tensor:
         return self._q.predict(self._seen(inputs), component)

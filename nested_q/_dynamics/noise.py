@@ -10,6 +10,9 @@ from .._utils.arrays import Array, Codes
 
 _POOL, _MOST_POOLS, _MOST_ROWS = 100, 16, 4000
 """The fewest residuals that a row's noise is drawn from; and limits that bound the tree's time."""
+_LEAST_SPREAD = 0.1
+"""Of a factor's noise beside the largest, and of any direction's beside the factors'. A few scenarios say
+nothing of a slope along which they barely move, and such slopes can make intervals ten times too wide."""
 
 
 class Noise:
@@ -26,9 +29,11 @@ class Noise:
         # Sorted, so that one uniform number gives like noise in every pool.
         self._residuals = centred[np.lexsort((standard.sum(1), pools))]
         self._first, self.spreads = np.cumsum(self._counts) - self._counts, residuals.std(0)
-        units = np.outer(self.spreads, self.spreads) + 1e-300
+        scales = self.spreads.clip(_LEAST_SPREAD * self.spreads.max(initial=0))
+        units = np.outer(scales, scales) + 1e-300
         products = [own.T @ own / max(1, len(own)) for own in np.split(self._residuals, self._first[1:])]
-        self._precisions = np.linalg.pinv(np.array(products) / units, rcond=1e-6, hermitian=True) / units
+        variances, axes = np.linalg.eigh(np.array(products) / units)
+        self._precisions = axes / variances.clip(_LEAST_SPREAD**2)[:, None] @ axes.mT / units
 
     def pools(self, features: Array) -> Codes:
         return self._nodes.apply(features.astype(np.float32))

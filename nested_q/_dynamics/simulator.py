@@ -12,11 +12,12 @@ from .._fqi.schemes import Phase
 from .._utils.arrays import Array, Codes, Flags
 from ..approximators.base import Approximator
 from . import tuning
-from .representation import Coded, Representation, Steps
+from .representation import Coded, Steps, learn
 from .step import Forecast, Situations, StepModel
 
 _NOISE_REACH = 4
 """In standard deviations. Normal noise passes it once in 30,000 steps."""
+_SCENARIOS = 8
 
 
 class Outcomes(NamedTuple):
@@ -29,20 +30,32 @@ class Outcomes(NamedTuple):
     """(row, scenario) the chance of going on, times the discount as a multiple of gamma."""
 
 
+class Expectations(NamedTuple):
+    """In each draw of the model, to first order."""
+
+    rewards: Array
+    ends: Array
+    """(draw, row), as are the rewards."""
+    next_states: Array
+    """(draw, row, column), of which the discrete ones are left as they were."""
+
+
 class Simulator:
     """States come and go in their own groups' units. The model has them in the background's."""
 
     def __init__(
         self,
         rows: Rows,
-        steps: Steps,
-        representation: Representation,
         phase: Phase,
         q: QFunction,
+        gamma: float,
         regression: Approximator,
+        is_plain: bool,
         rng: np.random.Generator,
     ) -> None:
-        """The rows are the phase's, in order, and the steps are made of them."""
+        """The rows are the phase's, in order. A plain model reads the table's own columns."""
+        steps = Steps.of(rows, phase, q.units, gamma)
+        representation = learn(steps, q.scaler, is_plain)
         coded = representation(steps.states), representation(steps.next_states)
         self.model = StepModel(steps, coded, representation, rows.design(phase, q), regression, rng)
         self._units, seen = q.units, np.r_[steps.states, steps.next_states]
@@ -72,6 +85,27 @@ class Simulator:
             following.reshape(len(states), count, -1),
             (forecast.shares * forecast.rewards).sum(0),
             forecast.chances[0] * forecast.discounts[:, None],
+        )
+
+    def expectations(
+        self, states: Array, actions: Codes, groups: Codes, rng: np.random.Generator
+    ) -> Expectations:
+        model, representation = self.model, self.model.representation
+        situations, middle = self.situations(states, actions, groups), np.full(states.shape, 0.5)
+        uniform = rng.random((len(states), _SCENARIOS, 1 + len(representation.discrete)))
+        forecast = model.forecast(situations, uniform)
+        # The chance of going on is what a next value of 1 adds to the return.
+        nothing = np.zeros(forecast.scenarios.weights.shape)
+        alone, with_next = (model.deviations(forecast, nothing + value).T for value in (0, 1))
+        rewards = (forecast.shares * forecast.rewards).sum(0) + alone
+        ends = 1 - forecast.shares[0] - (with_next - alone) / forecast.discounts.clip(1e-9)
+        states = self._units.to_background(states, groups)
+        following = [
+            representation.moved(states, Coded(situations.state.codes, own), 0 * model.noise.spreads, middle)
+            for own in model.drawn_centres(forecast)
+        ]
+        return Expectations(
+            rewards, ends, np.array([self._units.from_background(own, groups) for own in following])
         )
 
     def is_uncertain(self, states: Array, actions: Codes, groups: Codes) -> Flags:

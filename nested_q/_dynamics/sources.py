@@ -21,9 +21,9 @@ from .._fqi.setup import Setup
 from .._fqi.stopping import default_max_iter
 from .._utils.arrays import Array
 from ..approximators._backfitting import as_approximator
+from ..approximators._logistic import without_link
 from ..approximators.base import Approximator
 from . import anchors as anchoring
-from . import representation as representing
 from . import tuning
 from .factored import FactoredModel
 from .held_out import held_out_errors
@@ -57,6 +57,9 @@ class Source:
 
     def __init__(self, setup: Setup, phase: Phase, rng: np.random.Generator) -> None:
         self.setup, self.phase, self.rng = setup, phase, rng
+
+    def approximator(self, kind: Approximator) -> Approximator:
+        return self.setup.approximator(kind, self.phase)
 
     def default_max_iter(self) -> int:
         return default_max_iter(self.setup.horizon)
@@ -119,8 +122,9 @@ class Simulated(_Planned):
 
     def problem(self, q: QFunction, offset: QFunction, *, resumes: bool) -> tuple[Rows, Problem]:
         seen, few = self._simulator.model.representation, self._fewer_draws(offset)
-        first: Any = clone(q.phases[-1][1])
-        for fit in (first, q.phases[-1][1]) if seen.is_reduced else ():
+        first = clone(q.phases[-1][1])
+        fits: list[Any] = [without_link(first), without_link(q.phases[-1][1])]
+        for fit in fits if seen.is_reduced else ():
             fit.lay_out(q.tensor(seen.warps), q.tensor(seen.to_regressors))
         rows = self.rows(few, rough=True)
         rough = self._solved(
@@ -143,6 +147,10 @@ class Tabulated(_Planned):
     ) -> None:
         super().__init__(setup, phase, rng)
         self._process, self._anchors = Process(model, anchors, setup, phase, rng), anchors
+
+    def approximator(self, kind: Approximator) -> Approximator:
+        """A table holds the model's own values, and so needs no link."""
+        return clone(kind)
 
     def problem(self, q: QFunction, offset: QFunction, *, resumes: bool) -> tuple[Rows, Problem]:
         process, anchors, few = self._process, self._anchors, self._fewer_draws(offset)
@@ -239,10 +247,7 @@ def source_of(settings: Mapping[str, Any], setup: Setup, phase: Phase, rng: np.r
     logged = (logged := setup.logged_rows())[logged.order(modelled)]
 
     def simulator(rows: Rows) -> Simulator:
-        steps = Steps.of(rows, modelled, q.units, setup.gamma)
-        return Simulator(
-            rows, steps, representing.learn(steps, q.scaler, is_plain), modelled, q, regression, rng
-        )
+        return Simulator(rows, modelled, q, setup.gamma, regression, is_plain, rng)
 
     if settings["dynamics"] is not None and not settings["horizon"]:
         error = held_out_errors(simulator, logged, setup.data, rng)

@@ -217,6 +217,17 @@ class StepModel:
         shares = [own.std(1) / self._moves.spreads[move] for move, own in deviations]
         return np.max([np.zeros(len(situations.actions)), *shares], axis=0)
 
+    def drawn_centres(self, forecast: Forecast) -> Array:
+        """(draw, row, factor) each draw's expected next factors."""
+        situations = forecast.situations
+        centres = np.repeat(forecast.centres[None], self._ending_draws.shape[1], axis=0)
+        for move, own in self._moves.deviations(
+            self.representation.regressors(situations.state), *situations[1:]
+        ):
+            if move < centres.shape[2]:  # The last is the discount.
+                centres[:, :, move] += own.T
+        return centres
+
     def _through_rewards(self, forecast: Forecast) -> tuple[Array | float, Array]:
         """(row, draw) the rewards' own deviations, and their (row, regressor) slopes in the next state."""
         situations, total = forecast.situations, 0.0

@@ -9,13 +9,16 @@ from torch import Tensor
 
 from ..approximators._blocks import taken
 
-_OPTIMISM_REMOVED = (3.6, 0.4)
-"""Multiples of the measured optimism that the draws at quantiles 0 and 1 take off.
+_OPTIMISM_REMOVED = (3.8, -0.1)
+"""Multiples of the measured optimism that the draws at quantiles 0 and 1 take off. Some add it, since
+shrinkage also hides true leads.
 
 Set for coverage on the `lead` problems of benchmarks.calibration, as is `_SHARPNESS`.
 """
 _SHARPNESS = 1.5
 """The inverse temperature of the softmax over actions, per standard deviation of their contrasts."""
+_TIE = 0.1
+"""A lead, in posterior standard deviations. Set by hand."""
 SPREAD_DRAWS = 32
 """Enough to know a standard deviation within an eighth."""
 
@@ -79,11 +82,18 @@ def debiased(q: Tensor, allowed: Tensor | None = None) -> Tensor:
 
 
 def recommended(q: Tensor, allowed: Tensor | None = None) -> Tensor:
-    """(draw, state) each draw's Q of the action whose mean is highest, and so the value of one policy."""
+    """(draw, state) each draw's Q of the action whose mean is highest, and so the value of one policy.
+
+    Actions that all but tie blend their deviations. Those would otherwise jump as the lead changes hands, and
+    with a link or a penalty, which read the spread, the recursion would cycle.
+    """
     _check_rank(3, q=q)
     _check_rank(2, allowed=allowed)
     mean = q.mean(0)
-    return taken(q, (mean if allowed is None else mean.where(allowed, -math.inf)).argmax(1))
+    best, actions = (eligible := mean if allowed is None else mean.where(allowed, -math.inf)).max(1, True)
+    width = _TIE * spread(taken(q, actions[:, 0])).clamp_min(torch.finfo(q.dtype).tiny)
+    weights = ((eligible - best) / width[:, None]).softmax(1)
+    return expectation(q, weights).add_(best[:, 0] - (weights * mean).sum(1))
 
 
 def expectation(q: Tensor, policy: Tensor) -> Tensor:

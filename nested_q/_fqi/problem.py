@@ -86,7 +86,7 @@ def build_problem(
     rows = rows[order]
     # How many steps a change takes to fade under the logged policy, whose episodes may end early.
     logged_horizon = 1 / max(1 - float(rows.discounts(setup.gamma).mean()), 1 / setup.horizon)
-    design = replace(rows.design(phase, offset, setup.q_range), precision=precision, horizon=logged_horizon)
+    design = replace(rows.design(phase, offset), precision=precision, horizon=logged_horizon)
     kept, of_row = _distinct_next_states(rows)
     fitted_as, groups, states = rows.fitted_as(phase)[kept], rows.groups[kept], rows.next_states[kept]
 
@@ -106,7 +106,7 @@ def build_problem(
         discounts=tensor(rows.discounts(setup.gamma).T),
         next_states=next_states,
         offset=None if phase.shared else taken(offset(rows.states, rows.groups, precision), design.actions),
-        start=start(states, groups, precision) if start else next_states.offset,
+        start=start(states, groups, precision, linear=True) if start else next_states.offset,
         q_range=setup.q_range,
         horizon=setup.horizon,
     )

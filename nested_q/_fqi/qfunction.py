@@ -68,8 +68,10 @@ class QFunction:
         return self.tensor(self.scaled(states, groups))
 
     @torch.no_grad()
-    def __call__(self, states: Array, groups: Codes, dtype: torch.dtype = torch.float64) -> Tensor:
-        """(draw, state, action) on the device."""
+    def __call__(
+        self, states: Array, groups: Codes, dtype: torch.dtype = torch.float64, *, linear: bool = False
+    ) -> Tensor:
+        """(draw, state, action) on the device. With `linear`, as the recursion takes them."""
         shape = (self.n_draws, self.supported.shape[1], len(states))
         require_memory(
             math.prod(shape) * dtype.itemsize,
@@ -79,43 +81,54 @@ class QFunction:
         )
         q = torch.zeros(shape, dtype=dtype, device=self.device).transpose(1, 2)
         for stage, own in self._by_stage(states):
-            q[:, self.tensor(own)] = stage(states[own], groups[own], dtype)
+            q[:, self.tensor(own)] = stage(states[own], groups[own], dtype, linear=linear)
         for group in np.unique(groups).tolist() if self.phases else ():
             members = np.flatnonzero(groups == group)
             for chunk in chunks(len(members)):
                 inputs = self.inputs(states[members[chunk]], groups[members[chunk]])
                 rows = torch.as_tensor(members[chunk], device=self.device)
                 for phase, approximator in self.phases:
-                    for component in phase.components_of.get(group, ()):
-                        q[:, rows] += approximator.predict(inputs, component).to(dtype)
-                    for component, weights in phase.mixtures.get(group, {}).items():
-                        term = self.tensor(weights)[:, None, None] * approximator.predict(inputs, component)
-                        q[:, rows] += term.to(dtype)
+                    if group in phase.components_of:
+                        total = sum(self._terms(phase, approximator, inputs, group), q.new_zeros(()))
+                        response = approximator.linear_response if linear else approximator.response
+                        q[:, rows] += response(total).to(dtype)
         return q
 
+    def _terms(self, phase: Phase, fit: Approximator, inputs: Tensor, group: int) -> Iterator[Tensor]:
+        for component in phase.components_of[group]:
+            yield fit.predict(inputs, component)
+        for component, weights in phase.mixtures.get(group, {}).items():
+            yield self.tensor(weights)[:, None, None] * fit.predict(inputs, component)
+
     def quick_mean(self) -> Callable[[Array, Codes], Array]:
-        """From states and groups to the (state, action) mean over draws, for many calls."""
+        """From states and groups to about the (state, action) mean over draws, for many calls."""
         of_stages = {id(stage): stage.quick_mean() for stage in self.stages}
-        parts = [
-            (
-                approximator.quick_mean(component),
-                np.array(
-                    [component in phase.components_of.get(group, ()) for group in range(len(self.supported))]
-                ),
-            )
-            for phase, approximator in self.phases
-            for component in sorted(set().union(*phase.components_of.values()))
-        ]
+        of_phases = [self._quick_phase(*one) for one in self.phases]
 
         def mean(states: Array, groups: Codes) -> Array:
             total, inputs = np.zeros((len(states), self.supported.shape[1])), self.inputs(states, groups)
             for stage, own in self._by_stage(states):
                 total[own] = of_stages[id(stage)](states[own], groups[own])
-            for part, served in parts:
-                members = np.flatnonzero(served[groups])
-                for rows in (members[chunk] for chunk in chunks(len(members))):
-                    total[rows] += part(inputs[self.tensor(rows)]).cpu().numpy()
-            return total
+            return sum((of_phase(inputs, groups) for of_phase in of_phases), total)
+
+        return mean
+
+    def _quick_phase(self, phase: Phase, approximator: Approximator) -> Callable[[Tensor, Codes], Array]:
+        n_groups, n_actions = self.supported.shape
+        served = [phase.components_of.get(group, ()) for group in range(n_groups)]
+        parts = [
+            (approximator.quick_mean(component), np.array([component in own for own in served]))
+            for component in sorted(set().union(*served))
+        ]
+        is_served = np.array([bool(own) for own in served])
+
+        def mean(inputs: Tensor, groups: Codes) -> Array:
+            total = inputs.new_zeros(len(inputs), n_actions)
+            for part, has_part in parts:
+                members = np.flatnonzero(has_part[groups])
+                for rows in (self.tensor(members[chunk]) for chunk in chunks(len(members))):
+                    total[rows] += part(inputs[rows])
+            return approximator.response(total).cpu().numpy() * is_served[groups, None]
 
         return mean
 

@@ -121,7 +121,7 @@ class Rows:
         own = np.flatnonzero(fitted_as >= 0)
         return own[np.lexsort((self.actions[own], fitted_as[own]))]
 
-    def design(self, phase: Phase, q: QFunction, bounds: tuple[float, float] | None = None) -> Design:
+    def design(self, phase: Phase, q: QFunction) -> Design:
         """Of rows that are in `order`."""
         counts = np.zeros((max(phase.fitted_as.values()) + 1, q.supported.shape[1]), dtype=np.int64)
         np.add.at(counts, (self.fitted_as(phase), self.actions), 1)
@@ -139,7 +139,6 @@ class Rows:
             factors=phase.factors,
             coding=_coding(q.scaler),
             action_columns=self.action_columns,
-            bounds=bounds if phase.shared else None,
         )
 
 

@@ -11,12 +11,14 @@ import torch
 from .._tables.schema import Scaler
 from .._tables.units import Units
 from .._utils.arrays import Flags
+from ..approximators._logistic import on_scale
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 from . import resources
 from .constraints import Mask, Rules, require_an_action
 from .perturbation import Perturbation
 from .qfunction import QFunction
+from .ranges import Bounds
 from .rows import Rows
 from .schemes import Phase, as_fitted, phases, require_factors
 
@@ -31,10 +33,17 @@ class Setup:
     gamma: float
     horizon: float
     """How many steps a change takes to fade: 1 / (1 − γ), or an episode's length for γ = 1."""
-    q_range: tuple[float, float] | None
+    q_range: Bounds | None
+    """As the user has stated it. It clips the targets."""
     precision: torch.dtype
     rows: Rows | None = None
     """In place of the data's."""
+    link: Bounds | None = None
+    """The range on whose logit scale Q is fitted."""
+
+    def approximator(self, kind: Approximator, phase: Phase) -> Approximator:
+        """A new one. What earlier phases leave over has no range of its own."""
+        return on_scale(kind, self.link if phase.shared else None)
 
     def logged_rows(self) -> Rows:
         """A copy, which is not kept: at a million rows it is a gigabyte."""

@@ -60,7 +60,7 @@ def as_decisions(
     targets, discounts = rows.rewards + np.zeros(q.n_draws), rows.discounts(setup.gamma)
     going_on = np.flatnonzero(rows.continues[:, 0])
     for own in (going_on[chunk] for chunk in chunks(len(going_on))):
-        draws = q(rows.next_states[own], rows.groups[own])
+        draws = q(rows.next_states[own], rows.groups[own], linear=True)
         values = backup(draws.clamp_(*setup.q_range) if setup.q_range else draws, own)
         targets[own] += discounts[own] * values.T.cpu().numpy()
     if setup.q_range:
@@ -73,5 +73,6 @@ def as_decisions(
         zero=q.stages[stage - 1],
         horizon=1.0,
         q_range=None if q.phases else setup.q_range,
+        link=None if q.phases else setup.link,
         rows=replace(rows, rewards=targets, continues=0 * rows.continues, next_states=rows.states),
     )

@@ -52,7 +52,7 @@ def _bind(approximator: Approximator, problem: Problem, states: slice) -> Callab
         own = _selection(np.flatnonzero(design.membership[groups, component]), inputs.device)
         parts.append((own, approximator.bind(inputs[own], component)))
     if design.shared and all(isinstance(own, slice) and own == slice(0, len(inputs)) for own, _ in parts):
-        return lambda: reduce(torch.add, (predict() for _, predict in parts))
+        return lambda: approximator.linear_response(reduce(torch.add, (predict() for _, predict in parts)))
 
     def next_q() -> Tensor:
         total = inputs.new_zeros(design.n_draws, design.n_actions, len(inputs)).transpose(1, 2)
@@ -60,7 +60,7 @@ def _bind(approximator: Approximator, problem: Problem, states: slice) -> Callab
             total += next_states.offset[:, states]
         for own, predict in parts:
             total[:, own] += predict()
-        return total
+        return approximator.linear_response(total)
 
     return next_q
 

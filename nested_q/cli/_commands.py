@@ -183,7 +183,7 @@ def compare(
 @rule_options
 @file_options
 @click.option("--stage", type=click.IntRange(1), help="Of all rows; by default read from the time column.")
-@click.option("--seed", type=click.IntRange(0), help="Of --rule thompson; by default the model's.")
+@click.option("--seed", type=click.IntRange(0), help="Of --rule thompson or lcb; by default the model's.")
 @click.option("--device", default="cpu", help="auto, cpu or cuda.")
 @table_output()
 def predict(
@@ -262,7 +262,8 @@ def predict(
             care = serving.q.usual_care(states.values[rows], states.groups[rows])
             table = table.assign(propensity=care.propensities.ravel(), supported=care.supported.ravel())
             marks = serving.marks(states.values[rows], states.groups[rows], chosen)
-            table["deferred"] = table["recommended"] & marks["deferred"].to_numpy().repeat(len(q.actions))
+            defers = marks["deferred"].to_numpy() | (rule == "lcb" and q.defers(level))
+            table["deferred"] = table["recommended"] & defers.repeat(len(q.actions))
         if serving.past:
             table["typical"] = (serving.past.steps[rows] == 0).repeat(len(q.actions))
         return table

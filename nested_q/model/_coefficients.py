@@ -58,7 +58,7 @@ def _of_phases(q: QFunction, fit: Fitted, level: float, baseline: int | None) ->
         if "coefficient" not in parameters:
             raise ValueError(
                 "This model's file does not hold the coefficients' units. Fit it again, or use to_arviz()."
-                if parameters
+                if "shared" in parameters
                 else f"{type(approximator).__name__} has no coefficients. HierarchicalLinear has."
             )
         if baseline is not None:
@@ -96,7 +96,7 @@ def coefficient_table(fit: Fitted, level: float, baseline: Any) -> pd.DataFrame:
     if not (fit.memory and fit.memory.traits):
         return _of_q(fit, level, baseline)
     patients = _of_patients(fit, fit.memory, level)
-    if not fit.q.parameters(fit.schema.actions):
+    if not any(name.endswith("shared") for name in fit.q.parameters(fit.schema.actions).get("posterior", ())):
         return patients
     table = pd.concat([of_q := _of_q(fit, level, baseline), patients], ignore_index=True)
     table.attrs = of_q.attrs

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from .._fqi import bellman
 from .._fqi.perturbation import few_subjects
+from .._fqi.ranges import return_range
 from .._fqi.stages import rows_of
 from .._tables.columns import listed
 from .._tables.groups import Grouping
@@ -18,17 +18,16 @@ from .._utils.arrays import Codes, Flags
 from ..errors import FitWarning, NearTieWarning, SupportWarning
 from ..posterior import Posterior
 from ..transitions import Transitions
-from ..transitions._episodes import discounts_of, sampled_rows
+from ..transitions._episodes import sampled_rows
 from ..transitions._leakage import leak
 from ..transitions._transitions import take
 from ._carryover import missed_effect
 from ._fitted import Fitted
 
-_RANGE_SLACK = 0.1
+_RANGE_SLACK = 0.3
 """The share of the range by which a smooth fit may overshoot it without a warning. Set by hand."""
 _OUTLYING = 0.01
 """The share of Q at either end that may lie further out, as at the log's most extreme states. Set by hand."""
-_FEW_REWARDS = 12
 _MOST_NAMED = 4
 _UNSUPPORTED_SHARE = 0.1
 """A few outlying states lack support in any table. Set by hand."""
@@ -50,7 +49,7 @@ def diagnose(fit: Fitted, data: Transitions, given: Transitions) -> None:
     if settings["perturbation"] == "episode":
         warn_of_few_subjects(data, fit.q.grouping)
     logged = fit.posterior(data.states[rows], data.groups[rows], data.index[rows])
-    warn_if_out_of_range(logged, data, discounts_of(data, settings["gamma"]).max())
+    warn_if_out_of_range(logged, data, settings["gamma"])
     warn_of_near_ties(logged, data.groups[rows], data, settings["gamma"])
     if settings["support"] is None:
         supported = fit.marks(data.states[rows], data.groups[rows], logged.recommend())["supported"]
@@ -143,35 +142,11 @@ def warn_of_cut_rollouts(history: pd.DataFrame) -> None:
         )
 
 
-def return_range(data: Transitions, gamma: float) -> tuple[float, float]:
-    """A return is some rewards that go on, and at most one that ends the episode.
-
-    It lies between the extremes of ending at once and of going on for as long as possible.
-    """
-    going_on, ending = data.rewards[~data.terminals], data.rewards[data.terminals]
-    if not len(going_on):
-        return ending.min(), ending.max()
-    lengths = np.unique(data.episodes, return_counts=True)[1]
-    # The longest episode is a limit if most reach it, as with a trial's stages; at γ = 1 there is no other.
-    if (
-        len(ending) == len(lengths)
-        and (gamma == 1 or np.median(lengths) == lengths.max())
-        and data.elapsed is None
-    ):
-        *before, last = gamma ** np.arange(lengths.max(), dtype=float)
-        steps, at_last = sum(before), last * np.array([ending.min(), ending.max()])
-    else:
-        steps, at_last = math.inf if gamma == 1 else 1 / (1 - gamma), np.zeros(2)
-    low, high = bellman.return_bounds(going_on.min(), going_on.max(), steps) + at_last
-    return ending.min(initial=low), ending.max(initial=high)
-
-
 def warn_if_out_of_range(q: Posterior, data: Transitions, gamma: float) -> None:
+    """For rewards that are measurements, and so give Q no bounds."""
     low, high = return_range(data, gamma)
     span = high - low if 0 < high - low < math.inf else np.abs(data.rewards).max()
-    # The extremes of a measurement bound it less surely than those of a score or an event.
-    share = _RANGE_SLACK * (1 if len(np.unique(data.rewards)) <= _FEW_REWARDS else 3)
-    slack, mean = share * span + 1e-12, q.mean[q.allowed]
+    slack, mean = _RANGE_SLACK * span + 1e-12, q.mean[q.allowed]
     least, most = np.quantile(mean, [_OUTLYING, 1 - _OUTLYING])
     if not low - slack <= least <= most <= high + slack:
         warn(

@@ -26,13 +26,14 @@ from .._rules import leaves
 from .._tables.labels import one_each
 from .._tables.schema import Schema
 from ..approximators._checks import check_level
+from ..approximators._logistic import without_link
 from ..approximators.base import Approximator, Parameter
 from ..errors import FitWarning
 from ..posterior import Posterior, _arviz
 from ..transitions import Transitions
 from ..transitions._episodes import weights_of
 from ..transitions._fingerprints import fingerprints
-from . import _storage
+from . import _checks, _storage
 from ._checkpoint import Checkpoint
 from ._coefficients import coefficient_table
 from ._courses import begin
@@ -43,7 +44,7 @@ from ._fitted import Fitted
 from ._fitting import HistoryRecord
 from ._own_contrasts import with_own_responses, worth
 from ._prior import describe, draw_prior
-from ._settings import as_fitted, check_settings, with_discount
+from ._settings import as_fitted, check_settings, known_range, with_discount
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,9 @@ class NFQI(BaseEstimator):
             own level and response, last values and running means. A table with `lags` is left as it is.
         scheme: "joint", "two-stage", "background-first", "pooled", "separate" or "transfer".
         draws: How many posterior draws; None takes the approximator's default, at most 64 with `dynamics`.
-        q_range: Known bounds on Q, to which the targets and the draws are clipped.
+        q_range: Known bounds on Q, to which the targets and the draws are clipped. None works them out where
+            the rewards are scores or events. An outcome that comes once and reaches a bound, as yes or no
+            does, is fitted on the logit scale. (-inf, inf) turns both off.
         dynamics: A function class for the transitions themselves. The fit then adds rows simulated in
             that model, and keeps the iterate whose policy does best in it.
         perturbation: What counts as independent: each "row", or each "episode" (subject, if given).
@@ -186,11 +189,11 @@ class NFQI(BaseEstimator):
                 pd.DataFrame(),
             )
 
+            bounds = known_range(data, settings).bounds
+
             def so_far() -> Fitted:
-                error = fitting.dynamics_error
-                return Fitted(
-                    settings, data.schema, fitting.q, no_history, error, trained_on, (), clock, memory
-                )
+                parts = fitting.q, no_history, fitting.dynamics_error, trained_on
+                return Fitted(settings, data.schema, *parts, clock=clock, memory=memory, bounds=bounds)
 
             # Build each phase's problem, and iterate on it.
             with self._reporter(so_far, callbacks, progress, len(fitting.history)) as report:
@@ -271,7 +274,7 @@ class NFQI(BaseEstimator):
 
     @property
     def approximator_(self) -> Any:
-        return next(iter(fitted(self).q.parts.values())).phases[0][1]
+        return without_link(next(iter(fitted(self).q.parts.values())).phases[0][1])
 
     @property
     def gamma_(self) -> float:
@@ -364,26 +367,27 @@ class NFQI(BaseEstimator):
         """The recommended action's label for each state. `Posterior.recommend` describes the rules.
 
         Args:
-            seed: For "thompson"; None takes the model's. Vary it between calls to explore.
+            seed: For "thompson" and "lcb"; None takes the model's. Vary it between calls to explore.
             new_groups, stage: As for `posterior`.
             marks: Give a frame in place of an array: the `action`, its `propensity` under usual care,
-                whether the log `supported` it, and whether `support=` `deferred` to usual care:
+                whether the log `supported` it, and whether `support=` or "lcb" `deferred` to usual care:
                 the label is then no recommendation to change anything. A model that has found history adds
                 whether the answer is for a `typical` patient of the group, as it is with no earlier row.
         """
         fit, parsed = fitted(self).locate(states, group, new_groups, stage)
         rng = np.random.default_rng(self.seed if seed is None else seed)
         each = None if usual is None else one_each(usual, parsed.labels, "usual", self.actions_).to_numpy()
-        actions = np.concatenate(
-            [
+        actions, defers = [], np.zeros(len(parsed.labels), bool)
+        for rows, q in fit.posterior_chunks(parsed):
+            actions.append(
                 q.recommend(rule, level=level, usual=None if each is None else each[rows], seed=rng)
-                for rows, q in fit.posterior_chunks(parsed)
-            ]
-        )
+            )
+            defers[rows] = rule == "lcb" and q.defers(level)
         if not marks:
-            return actions
-        table = fit.marks(parsed.values, parsed.groups, actions).set_axis(parsed.labels)
-        table.insert(0, "action", actions)
+            return np.concatenate(actions)
+        table = fit.marks(parsed.values, parsed.groups, np.concatenate(actions)).set_axis(parsed.labels)
+        table["deferred"] |= defers
+        table.insert(0, "action", np.concatenate(actions))
         return table.assign(typical=fit.past.steps == 0) if fit.past else table
 
     def summary(self, data: Transitions, level: float = 0.9) -> pd.DataFrame:
@@ -433,13 +437,29 @@ class NFQI(BaseEstimator):
     def _parameters(self) -> dict[str, dict[str, Parameter]]:
         return fitted(self).q.parameters(self.actions_)
 
-    def to_arviz(self) -> Any:
-        """The approximator's coefficients and scales, where it has any, as `HierarchicalLinear` does."""
-        parameters = self._parameters()
-        if not parameters:
-            name = type(fitted(self).settings["approximator"]).__name__
-            raise ValueError(f"{name} has no coefficients to export. For Q, use posterior(...).to_arviz().")
-        return _arviz.export(parameters, {"method": fitted(self).method})
+    def to_arviz(self, data: Transitions | None = None) -> Any:
+        """The function class's scales, and its coefficients where it has any.
+
+        Args:
+            data: The fitted table, which a model does not keep. It adds the observed outcomes, their
+                predictive draws and their pointwise log likelihood, for ArviZ's `loo` and predictive plots.
+                Those are of the last decisions, or where episodes end at any visit, of every step.
+        """
+        fit, groups = fitted(self), self._parameters()
+        for name, own in _checks.predictive(fit, data).items() if data is not None else ():
+            groups[name] = groups.get(name, {}) | own
+        if not groups:
+            kind = type(fit.settings["approximator"]).__name__
+            raise ValueError(f"This {kind} keeps no parameters. Give its table too, as to_arviz(data).")
+        return _arviz.export(groups, {"method": fit.method})
+
+    def check_usual_care(self, data: Transitions, level: float = 0.9) -> pd.DataFrame:
+        """Usual care simulated in a model of a step, beside the log, by group, visit and quantity.
+
+        The quantities are the reward, the share of episodes that go on, and each numeric state column. If the
+        model is right, a `logged` mean lies between `lower` and `upper` with about the probability `level`.
+        """
+        return _checks.usual_care_table(fitted(self), data, level)
 
     def regression_diagnostics(self) -> pd.DataFrame:
         """R-hat, ESS and divergences of the NUTS chains behind the regression's scales, and not behind Q."""

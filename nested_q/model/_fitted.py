@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
+from .._fqi.ranges import Bounds
 from .._fqi.unlogged import serving
 from .._patients.memory import Memory, given_columns, without_found
 from .._rules.leaves import Leaf, narrow
@@ -68,6 +69,8 @@ class Fitted:
     """Of the columns that `find_history=True` has found."""
     worth: Array | None = None
     """(step, trait) what a unit of each outcome adds to the return, where patients' responses differ."""
+    bounds: Bounds | None = None
+    """That no draw leaves."""
     past: Past | None = None
     """Of the rows that `locate` has just read."""
 
@@ -227,10 +230,10 @@ class Fitted:
         )
 
     def draws(self, states: Array, groups: Codes) -> torch.Tensor:
-        q, q_range = self.q(states, groups), self.settings["q_range"]
+        q = self.q(states, groups)
         if self.clock:
             q += self.q.tensor(self.clock(states))[:, None]
-        return q if q_range is None else q.clamp_(*q_range)
+        return q if self.bounds is None else q.clamp_(*self.bounds)
 
     def mean(self, states: Array, groups: Codes) -> Array:
         """(state, action) over the draws, which are never held for all states at once."""
@@ -255,7 +258,8 @@ class Fitted:
         draws, allowed = self.draws(states, groups).cpu().numpy(), self.q.allowed(states, groups)
         if self.leaves:
             allowed = narrow(self.leaves, self.q, states, groups, allowed)
-        return Posterior(draws, index, self.method, label_array(self.schema.actions), allowed)
+        usual = self.q.support and self.q.usual_care(states, groups).propensities
+        return Posterior(draws, index, self.method, label_array(self.schema.actions), allowed, usual)
 
     def posterior_chunks(self, states: States) -> Iterator[tuple[slice, Posterior]]:
         for rows in chunks(max(1, len(states.labels))):

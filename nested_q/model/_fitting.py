@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
 
 from .._dynamics.sources import MOST_DEFAULT_DRAWS, source_of
 from .._fqi.backups import OptimalityBackup
@@ -24,7 +23,7 @@ from ..approximators._backfitting import as_approximator
 from ..approximators.base import Approximator
 from ..transitions import Transitions
 from ..transitions._clock import Clock
-from ._settings import maximum
+from ._settings import known_range, maximum
 
 HistoryRecord = dict[str, Any]
 
@@ -58,7 +57,7 @@ def set_up(
     )
     support = support or Support.learn(data, setup.zero.scaled, noise_rng.spawn(1)[0])
     zero = replace(setup.zero, support=support, least_propensity=least_propensity(settings["support"]))
-    setup = replace(setup, zero=zero)
+    setup = replace(setup, zero=zero, link=known_range(data, settings).link)
     return with_empty_stages(setup) if settings["horizon"] else setup, rngs
 
 
@@ -98,10 +97,11 @@ class Fitting:
         number = len(self.q.phases)
         phase, self._rng = self._setup.phases[number], self._rngs[number]
         self._offset = replace(self.q, phases=list(self.q.phases))
-        self.q.phases.append((phase, clone(as_approximator(self._settings["approximator"]))))
         self._records: list[HistoryRecord] = []
         self._iterates: list[Iterate] = []
         self._source = source_of(self._settings, self._setup, phase, self._rng)
+        kind = as_approximator(self._settings["approximator"])
+        self.q.phases.append((phase, self._source.approximator(kind)))
         self._max_iter = self._settings["max_iter"] or self._source.default_max_iter()
         if (error := self._source.error) is not None:
             both = pd.concat([self.dynamics_error, error])

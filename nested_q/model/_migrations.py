@@ -107,7 +107,7 @@ def _in_place_of_rows(rows: Array, description: np.ndarray | None, linear: Any) 
 
 def _from_2(manifest: Manifest, arrays: Arrays) -> None:
     manifest["settings"]["find_history"] = False
-    manifest |= {"memory": None, "worth": None}
+    manifest |= {"memory": None, "worth": None, "bounds": manifest["settings"]["q_range"]}
     if "support/centres" in arrays:
         arrays["support/cells"] = arrays.pop("support/centres")
         arrays["support/common"] = np.array(1.0)
@@ -117,6 +117,8 @@ def _from_2(manifest: Manifest, arrays: Arrays) -> None:
     for prefix in _networks(arrays):
         last = len(arrays[f"{prefix}shape"]) - 3
         arrays |= {prefix + name: arrays.pop(f"{prefix}{name}_{last}") for name in ("mean", "gain")}
+        if f"{prefix}bounds" in arrays:  # Only the network had a link, and it kept no scales.
+            arrays[f"{prefix}logistic"] = np.r_[arrays.pop(f"{prefix}bounds"), 1.0]
     for prefix in _folders(arrays, "basis_rows", "basis_seed"):
         rows, description = arrays.pop(f"{prefix}basis_rows"), arrays.get(f"{prefix}description")
         state = _in_place_of_rows(rows, description, manifest["settings"]["approximator"])

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import clone
 
 from .._fqi.loop import fitting_context
 from .._fqi.qfunction import QFunction
@@ -22,6 +21,7 @@ from ..transitions._clock import Clock
 from ..transitions._fingerprints import fingerprints
 from ._fitted import Fitted
 from ._fitting import set_up
+from ._settings import known_range
 
 
 def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
@@ -71,18 +71,17 @@ def draw_prior(data: Transitions, clock: Clock | None, settings: dict[str, Any])
         own = of_stage(setup, stage)
         own = as_decisions(own, own.logged_rows(), q, stage, lambda q, _: q.mean((0, 2)).expand(len(q), -1))
         q.stages[stage - 1] = _prior(own, rngs, settings)
-    return Fitted(
-        settings, data.schema, q, pd.DataFrame(), None, fingerprints(data.states, data), clock=clock
-    )
+    trained_on, bounds = fingerprints(data.states, data), known_range(data, settings).bounds
+    return Fitted(settings, data.schema, q, pd.DataFrame(), None, trained_on, clock=clock, bounds=bounds)
 
 
 def _prior(setup: Setup, rngs: list[np.random.Generator], settings: Mapping[str, Any]) -> QFunction:
-    logged, phases = setup.logged_rows(), []
+    logged, phases, kind = setup.logged_rows(), [], as_approximator(settings["approximator"])
     for phase, rng in zip(setup.phases, rngs, strict=False):
-        rows, approximator = logged[logged.order(phase)], clone(as_approximator(settings["approximator"]))
+        rows, approximator = logged[logged.order(phase)], setup.approximator(kind, phase)
         rewards, discounts = rows.rewards[:, 0], rows.discounts(setup.gamma)[:, 0]
         targets = rewards + discounts * rewards.mean() / max(1 - discounts.mean(), 1 / setup.horizon)
-        approximator.prepare(rows.design(phase, setup.zero, setup.q_range), rng)
+        approximator.prepare(rows.design(phase, setup.zero), rng)
         approximator.draw_prior(setup.zero.tensor(targets - targets.mean() * (not phase.shared)))
         phases.append((phase, approximator))
     return replace(setup.zero, phases=phases)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 
 from .._dynamics.sources import step_regression
 from .._fqi.backups import MAXIMA, Maximum
+from .._fqi.ranges import Range, range_of
 from .._fqi.schemes import BORROWING, SCHEMES
 from .._fqi.stages import rows_of
 from .._patients.memory import Memory
@@ -35,6 +35,13 @@ def maximum(settings: Mapping[str, Any]) -> Maximum:
     return Maximum("recommended" if is_of_policy else settings["backup"], float(settings["pessimism"]))
 
 
+def known_range(data: Transitions, settings: Mapping[str, Any]) -> Range:
+    """A pessimistic Q is no mean of returns, and may lie below them all."""
+    if settings["pessimism"]:
+        return Range(None if settings["q_range"] is None else tuple(settings["q_range"]), None)
+    return range_of(data, settings["gamma"], settings["q_range"])
+
+
 def with_discount(settings: Mapping[str, Any], data: Transitions) -> dict[str, Any]:
     require_transitions(data)
     given = settings["gamma"]
@@ -57,7 +64,9 @@ def as_fitted(
     if settings["horizon"]:
         return data, None
     clock = Clock.learn(data := timed(data, settings["gamma"]), settings["gamma"])
-    if clock and settings["q_range"] is not None:  # The bounds are on all of Q, so the regression fits all.
+    # Clipped targets and the link are of all of Q, so the regression fits all.
+    is_clipped = settings["q_range"] is not None and np.isfinite(settings["q_range"]).any()
+    if clock and (is_clipped or known_range(data, settings).link):
         clock = clock._replace(levels=0 * clock.levels)
     return clock.held_data(data) if clock else data, clock
 
@@ -113,6 +122,6 @@ def check_settings(settings: Mapping[str, Any]) -> None:
     if settings["seed"] is not None:
         require_number("seed", settings["seed"], "None or a whole number from 0", 0, kind=Integral)
     if (q_range := settings["q_range"]) is not None and not (
-        np.shape(q_range) == (2,) and -math.inf < q_range[0] < q_range[1] < math.inf
+        np.shape(q_range) == (2,) and q_range[0] < q_range[1]
     ):
-        raise ValueError(f"q_range must be finite (low, high) with low < high, not {q_range!r}.")
+        raise ValueError(f"q_range must be (low, high) with low < high, not {q_range!r}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from torch import Tensor
 from .._utils.arrays import Codes
 from ..approximators._backfitting import as_approximator
 from ..approximators._checks import require_number
-from ..approximators.base import Approximator, Design, Size
+from ..approximators._logistic import restored
+from ..approximators.base import Approximator, Design, Parameter, Size
 
 
 class Stack(Approximator):
@@ -96,6 +97,18 @@ class Stack(Approximator):
         ]
         return torch.cat([part.to(inputs) for part in parts])[torch.cat(places).argsort()]
 
+    def response(self, total: Tensor) -> Tensor:
+        values = torch.empty_like(total)
+        for place, fit in self._fits.items():
+            values[self._owners == place] = fit.response(total[self._owners == place])
+        return values
+
+    def parameters(
+        self, inputs: Sequence[str], actions: Sequence[object], groups: Sequence[object]
+    ) -> dict[str, dict[str, Parameter]]:
+        """Each draw's member, by its place."""
+        return {"posterior": {"member": Parameter(self._owners.double().cpu().numpy()[None], {})}}
+
     def get_state(self) -> dict[str, Tensor]:
         states = ((place, fit.get_state()) for place, fit in self._fits.items())
         return {"owners": self._owners} | {
@@ -104,8 +117,7 @@ class Stack(Approximator):
 
     def set_state(self, state: dict[str, Tensor]) -> None:
         self._owners = state["owners"]
-        self._fits = {place: clone(self.classes()[place]) for place in self._owners.unique().tolist()}
-        for place, fit in self._fits.items():
-            fit.set_state(
-                {name.partition("/")[2]: one for name, one in state.items() if name.startswith(f"{place}/")}
-            )
+        self._fits = {}
+        for place in self._owners.unique().tolist():
+            own = {name.partition("/")[2]: one for name, one in state.items() if name.startswith(f"{place}/")}
+            self._fits[place] = restored(self.classes()[place], own)

@@ -14,7 +14,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.base import clone
 
 from .._fqi.constraints import Mask
 from .._fqi.qfunction import QFunction
@@ -29,6 +28,7 @@ from .._tables.state import StateColumn
 from .._tables.units import Units
 from .._usual_care.support import Support, least_propensity
 from .._utils.files import replacing
+from ..approximators._logistic import restored
 from ..errors import ModelFileError
 from ..transitions._clock import Clock
 from ..transitions._fingerprints import of_whole_table
@@ -105,6 +105,7 @@ def write(path: str | os.PathLike[str], fit: Fitted) -> None:
         "leaves": encode(fit.leaves),
         "memory": encode(fit.memory and fit.memory[:3]),
         "worth": encode(fit.worth),
+        "bounds": encode(fit.bounds),
         "history": fit.history.to_dict("list"),
         "dynamics_error": None if dynamics_error is None else encode(dynamics_error.to_dict("list")),
         "arrays": list(arrays),
@@ -176,9 +177,9 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         if supported.dtype != bool or supported.shape != (len(schema.groups), len(schema.actions)):
             raise ModelFileError("Its table of supported actions is damaged.")
         for number, phase in enumerate(phases(settings["scheme"], grouping) if has_phases else ()):
-            state, approximator = _folder(own, f"{number}/"), clone(settings["approximator"])
-            approximator.set_state({name: torch.as_tensor(one, device=device) for name, one in state.items()})
-            fitted_phases.append((phase, approximator))
+            state = _folder(own, f"{number}/")
+            tensors = {name: torch.as_tensor(one, device=device) for name, one in state.items()}
+            fitted_phases.append((phase, restored(settings["approximator"], tensors)))
         scaler = Scaler(schema.columns, own["mean"], own["gain"])
         return QFunction(grouping, units, scaler, fitted_phases, supported, mask, manifest["draws"], device)
 
@@ -206,4 +207,5 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         clock = Clock(int(parts["column"]), parts["times"], parts["levels"])
     memory = manifest["memory"] and Memory.from_plain(manifest["memory"], schema)
     errors = errors and pd.DataFrame(errors)
-    return Fitted(settings, schema, q, history, errors, trained_on, leaves, clock, memory, manifest["worth"])
+    parts = leaves, clock, memory, manifest["worth"], manifest["bounds"]
+    return Fitted(settings, schema, q, history, errors, trained_on, *parts)

@@ -65,8 +65,7 @@ class Policy:
     def __call__(self, states: Any, groups: Any = None, *, stage: Any = None) -> Array:
         (fit, parsed), parts = fitted(self.model).locate(states, groups, self.new_groups, stage), []
         for _, q in fit.posterior_chunks(parsed):
-            chosen = q.recommend(self.rule, level=self.level, usual=self.usual, seed=0)
-            by_rule = q.prob_best if self.rule == "thompson" else chosen[:, None] == q.actions
+            by_rule = q.probabilities(self.rule, level=self.level, usual=self.usual)
             evenly = q.allowed / q.allowed.sum(1, keepdims=True)
             parts.append((1 - self.epsilon) * by_rule + self.epsilon * evenly)
         return np.concatenate(parts)

@@ -224,7 +224,9 @@ def policy(
     cells = codes(pd.Series(recommended), model.actions_).reshape(len(up) - 1, -1)
     settled = (grid.q.plausible(level).sum(1) == 1).reshape(cells.shape)
     ax, colours = axes_or_new(ax), palette(n)
-    ax.pcolormesh(across, up, cells, cmap=ListedColormap(colours), vmin=-0.5, vmax=n - 0.5)
+    if defers := rule == "lcb":
+        cells = np.where(grid.q.defers(level).reshape(cells.shape), n, cells)
+    ax.pcolormesh(across, up, cells, cmap=ListedColormap([*colours, "0.85"]), vmin=-0.5, vmax=n + 0.5)
     hatching: dict[str, Any] = {
         "facecolor": (1, 1, 1, 0.45),
         "edgecolor": "0.3",
@@ -244,11 +246,19 @@ def policy(
     dots = grid.logged[:: -(-len(grid.logged) // _MOST_LOGGED_SHOWN)]
     ax.scatter(dots[:, 0], dots[:, 1], s=3, color="black", linewidth=0)
     ax.set(xlim=across[[0, -1]], ylim=up[[0, -1]])
-    handles = [*(Patch(color=colours[a]) for a in grid.offered), Patch(**hatching)]
+    handles = [
+        *(Patch(color=colours[a]) for a in grid.offered),
+        *[Patch(color="0.85")] * defers,
+        Patch(**hatching),
+    ]
     add_legend(
         ax,
         handles,
-        [*(model.actions_[a] for a in grid.offered), f"uncertain at {100 * level:g}%"],
+        [
+            *(model.actions_[a] for a in grid.offered),
+            *["usual care"] * defers,
+            f"uncertain at {100 * level:g}%",
+        ],
         loc="upper left",
         bbox_to_anchor=(1, 1),
     )

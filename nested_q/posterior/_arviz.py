@@ -28,7 +28,10 @@ def _dataset(parameters: Mapping[str, Parameter], attrs: Mapping[str, str]) -> A
 
     arrays = {}
     for name, (draws, axes) in parameters.items():
-        coords: dict[str, Any] = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
+        sampled = zip(
+            ("chain", "draw"), draws.shape[: draws.ndim - len(axes)], strict=False
+        )  # Data have none.
+        coords: dict[str, Any] = {axis: np.arange(size) for axis, size in sampled}
         coords |= {axis: _coordinate(labels) for axis, labels in axes.items()}
         arrays[name] = xarray.DataArray(draws, coords=coords, dims=list(coords))
     return xarray.Dataset(arrays, attrs=dict(attrs))

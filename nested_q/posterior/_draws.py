@@ -113,6 +113,8 @@ class Posterior(Draws):
     """The user's labels, sorted."""
     allowed: Flags
     """(state, action): False where an action may not be recommended."""
+    usual_care: Array | None = None
+    """(state, action) the probabilities with which usual care takes each."""
 
     def _eligible(self, values: Array) -> Array:
         require_an_action(self.allowed, self.index)
@@ -173,16 +175,45 @@ class Posterior(Draws):
         )
         return Draws(own - other, self.index, self.method)
 
-    def _challengers(self, usual: Any, level: float) -> Flags:
-        """(state, action): the usual action, and those that may replace it."""
+    def _baseline(self, usual: Any) -> Array:
+        """(state, action) the probabilities of what is done where a cautious rule changes nothing."""
+        if usual is not None:
+            column = one_each(usual, self.index, "usual", self.actions.tolist())
+            kept = codes(complete(column, "Name the usual action."), self.actions.tolist())
+            return np.eye(len(self.actions))[kept.astype(np.int64)]
+        if self.usual_care is None:
+            raise ValueError(
+                "These draws have no model of usual care, which a file of format 1 lacks. Fit the model "
+                "again, or name the usual action with rule='keep'."
+            )
+        return self.usual_care
+
+    def _sure_gains(self, baseline: Array, level: float) -> Flags:
+        """(state, action): the allowed actions that beat the baseline with probability `level`."""
         check_level(level)
-        column = complete(
-            one_each(usual, self.index, "usual", self.actions.tolist()), "Name the usual action."
-        )
-        kept = codes(column, self.actions.tolist()).astype(np.int64)
-        is_usual = kept[:, None] == np.arange(len(self.actions))
-        is_ruled_out = ~self.allowed[is_usual]
-        return is_usual | is_ruled_out[:, None] | ((self.draws > self._of(kept)).mean(0) >= level)
+        usual = np.einsum("dsa,sa->ds", self.draws, baseline)
+        return self.allowed & ((self.draws > usual[:, :, None]).mean(0) >= level)
+
+    def defers(self, level: float = 0.9) -> Flags:
+        """For each state, whether the rule "lcb" leaves the decision to usual care."""
+        return ~self._sure_gains(self._baseline(None), level).any(1)
+
+    def probabilities(self, rule: str = "mean", *, level: float = 0.9, usual: Any = None) -> Array:
+        """(state, action) the chance that `recommend` gives each action."""
+        require_choice("rule", rule, RULES)
+        if (rule == "keep") != (usual is not None):
+            raise ValueError("rule='keep' needs the usual action as usual=, and no other rule takes one.")
+        if rule == "thompson":
+            return self.prob_best
+        one_hot, means = np.eye(len(self.actions)), self._eligible(self.mean)
+        if rule == "mean":
+            return one_hot[means.argmax(1)]
+        is_sure = self._sure_gains(baseline := self._baseline(usual), level)
+        total = (baseline := baseline * self.allowed).sum(1, keepdims=True)
+        # Where the usual action is ruled out, there is nothing to keep to.
+        is_sure |= self.allowed & (total == 0)
+        departures = one_hot[np.where(is_sure, means, -np.inf).argmax(1)]
+        return np.where(is_sure.any(1, keepdims=True), departures, baseline / total.clip(1e-300))
 
     def recommend(
         self,
@@ -195,25 +226,16 @@ class Posterior(Draws):
         """An allowed action's label for each state.
 
         Args:
-            rule: "mean" takes the highest posterior mean, "lcb" the highest lower end of the `level`
-                interval, and "thompson" the best action in a random draw for each state. "keep" takes
-                the `usual` action, unless others are better with probability `level` or it is not
-                allowed; then the one of those with the highest mean.
+            rule: "mean" takes the highest posterior mean. "lcb" takes that among the actions that beat usual
+                care with probability `level`, and so whose gain has a positive lower credible bound. Where
+                there is none it `defers`, and the label is drawn as usual care would choose. "keep" does the
+                same against the `usual` action, and keeps that. "thompson" draws each action with its
+                probability of being best.
             usual: One label, or one per state.
         """
-        require_choice("rule", rule, RULES)
-        if (rule == "keep") != (usual is not None):
-            raise ValueError("rule='keep' needs the usual action as usual=, and no other rule takes one.")
-        score = self.mean
-        if rule == "lcb":
-            score = self.interval(level)[0]
-        elif rule == "thompson":
-            n_draws, n_states = self.draws.shape[:2]
-            chosen = np.random.default_rng(seed).integers(n_draws, size=n_states)
-            score = self.draws[chosen, np.arange(n_states)]
-        elif rule == "keep":
-            score = np.where(self._challengers(usual, level), score, -np.inf)
-        return self.actions[self._eligible(score).argmax(1)]
+        reached = self.probabilities(rule, level=level, usual=usual).cumsum(1)
+        uniform = np.random.default_rng(seed).random((len(reached), 1))
+        return self.actions[(reached > uniform * reached[:, -1:]).argmax(1)]
 
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """One line per state and action. `attrs["interval"]` says what the interval is."""

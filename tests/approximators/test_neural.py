@@ -1,10 +1,7 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from scipy.special import expit
 from support import cells, regress, regression_design, trial
 
 import nested_q as nq
@@ -45,20 +42,6 @@ def test_curves_are_learned_and_doubt_grows_beyond_the_data(settings):
     assert_allclose(model.predict(points, 0).mean(0), np.sin(2 * points.numpy()), atol=0.1)
     assert_allclose(model.predict(points, 1).mean(0), 0.5 * points**2, atol=0.12)
     assert model.predict(points + 6, 0).std(0).mean() > 4 * model.predict(points, 0).std(0).mean()
-
-
-def test_bounds_give_a_logit_link_fitted_by_cross_entropy():
-    groups, actions = cells([2000, 1000], 1)
-    rng = np.random.default_rng(0)
-    x = rng.uniform(-2, 2, (3000, 1))
-    y = (rng.random(3000) < expit(2 * x[:, 0] + 1.5 * groups)) - 1.0
-    design = replace(regression_design(x, actions, groups, 32), bounds=(-1.0, 0.0))
-    model = regress(BayesianNeural(bodies=2, steps=100), design, y, refits=10)
-    points = torch.tensor([[-1.5], [-0.5], [0.0], [1.0], [50.0]]).double()
-    shared, own = model.predict(points, 0), model.predict(points, 1)
-    assert_allclose(shared.mean(0)[:4], expit(2 * points[:4].numpy()) - 1, atol=0.07)
-    assert_allclose((shared + own).mean(0)[:4], expit(2 * points[:4].numpy() + 1.5) - 1, atol=0.07)
-    assert ((shared + own >= -1) & (shared + own <= 0)).all()
 
 
 @pytest.mark.parametrize(

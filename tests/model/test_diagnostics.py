@@ -29,7 +29,7 @@ def episodes(*rewards, ended=True):
         (episodes([0, 0, 0, 1], [-1], [0, 1]), 1, (-1, 1)),
         (episodes([0, 1], [1, 0]), 0.9, (0, 1.9)),
         (episodes([1, 1, 1, 1], [1], [1, 1]), 0.9, (1, 10)),
-        (episodes([-1, -1, 5], [-1, 0]), 1, (-2, 5)),
+        (episodes([-1, -1, 5], [-1, 0]), 1, (-np.inf, 5)),
         (episodes([1, 2], [2, 1], ended=False), 0.5, (2, 4)),
     ],
     ids=["one decision", "survival", "win or lose", "two stages", "open-ended", "costs", "endless"],
@@ -38,13 +38,17 @@ def test_the_range_of_returns(data, gamma, expected):
     assert_allclose(return_range(data, gamma), expected)
 
 
-def test_q_beyond_a_yes_or_no_outcome_warns_at_any_gamma():
+def test_q_beyond_the_range_of_measured_rewards_warns():
     rng = np.random.default_rng(0)
-    x, actions = rng.normal(size=500), rng.integers(2, size=500)
+    x, actions = rng.standard_t(3, size=500), rng.integers(2, size=500)
     data = nq.Transitions.from_arrays(
-        states=x, next_states=x, actions=actions, rewards=x + actions / 3 > 0, terminals=np.ones(500, bool)
+        states=x,
+        next_states=x,
+        actions=actions,
+        rewards=np.tanh(9 * x + actions),
+        terminals=np.ones(500, bool),
     )
-    with pytest.warns(nq.FitWarning, match="allow only 0 to 1"):
+    with pytest.warns(nq.FitWarning, match="allow only -1 to 1"):
         nq.NFQI(HierarchicalLinear(), gamma=0.9, draws=8).fit(data)
 
 

@@ -1,6 +1,7 @@
 """Rules that act on uncertainty, pessimism in the backup, and forbidden actions."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -31,6 +32,32 @@ def test_keep_switches_at_the_closed_form_probability(normal):
     assert normal.restrict([False, True, True]).recommend("keep", usual="a", level=0.999).item() == "b"
 
 
+def test_lcb_departs_from_usual_care_at_the_closed_form_probability(normal):
+    """Against an even mixture of a and c, b gains 2 with a variance of 0.75. A shared level cancels."""
+    level = np.random.default_rng(1).normal(0, 100, (20_000, 1, 1))
+    q, sure = (
+        replace(normal, draws=normal.draws + level, usual_care=np.array([[0.5, 0, 0.5]])),
+        norm.cdf(2 / 0.75**0.5),
+    )
+    assert (q.recommend("lcb", level=sure - 0.005).item(), q.defers(sure - 0.005).item()) == ("b", False)
+    assert q.defers(sure + 0.005).item()
+    assert q.probabilities("lcb", level=sure + 0.005).tolist() == [[0.5, 0, 0.5]]
+    assert q.restrict([True, True, False]).recommend("lcb", level=sure + 0.005).item() == "a"
+
+
+def test_lcb_leaves_a_useless_treatment_to_usual_care():
+    """It helps where x is above 0, and does nothing below. Usual care gives it to a fifth."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"id": range(3000), "t": 0, "x": rng.choice([-1, 1], 3000), "end": True})
+    frame["a"] = 1 * (rng.random(3000) < 0.2)
+    frame["y"] = rng.normal(frame.a * (frame.x > 0))
+    frame.loc[frame.x < 0, "y"] -= frame[frame.x < 0].groupby("a")["y"].transform("mean")
+    roles = {"episode": "id", "time": "t", "state": "x", "action": "a", "reward": "y", "terminal": "end"}
+    model = nq.NFQI(HierarchicalLinear()).fit(nq.Transitions.from_frame(frame, **roles))
+    advice = model.predict(frame, rule="lcb", marks=True).groupby(frame.x)[["action", "deferred"]].mean()
+    assert_allclose(advice.astype(float), [[0.2, 1], [1, 0]], atol=0.04)
+
+
 def test_keep_prefers_a_sure_gain_to_a_larger_doubtful_one():
     q = posterior([[[0, 1, 9]], [[0, 1, -1]]])
     assert (q.recommend().item(), q.recommend("keep", usual="a").item()) == ("c", "b")
@@ -47,6 +74,7 @@ def test_every_rule_stays_within_the_allowed_actions(seed, level, rule):
     rng = np.random.default_rng(seed)
     allowed = rng.permuted(np.c_[np.full(8, True), rng.random((8, 2)) < 0.5], axis=1)
     q = posterior(rng.normal(size=(30, 8, 3)) + rng.normal(size=(8, 3))).restrict(allowed)
+    q = replace(q, usual_care=rng.dirichlet(np.ones(3), 8))
     usual = rng.choice(q.actions, 8) if rule == "keep" else None
     assert allowed[q.recommend(rule, level=level, usual=usual, seed=0)[:, None] == q.actions].all()
     assert q.plausible(level)[q.recommend()[:, None] == q.actions].all()
@@ -62,6 +90,7 @@ def test_a_mask_given_as_a_frame_is_matched_by_label(normal):
     ("use", "message"),
     [
         (lambda q: q.recommend("keep"), "needs the usual action"),
+        (lambda q: q.recommend("lcb"), "no model of usual care"),
         (lambda q: q.recommend("mean", usual="a"), "no other rule"),
         (lambda q: q.recommend("keep", usual="z"), "'z' is unknown"),
         (lambda q: q.recommend("keep", usual=["a", "b"]), "1 states but 2 usual"),

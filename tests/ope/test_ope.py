@@ -251,8 +251,9 @@ def test_episodes_that_repeat_by_chance_are_not_taken_for_training_episodes(data
 
 def test_a_policy_gives_the_probabilities_of_its_rule(model):
     frame = trial_table()
-    greedy = model.predict(frame, rule="lcb")[:, None] == np.array(model.actions_)
-    assert_allclose(Policy(model, "lcb", epsilon=0.3)(frame), 0.7 * greedy + 0.1)
+    greedy = model.predict(frame)[:, None] == np.array(model.actions_)
+    assert_allclose(Policy(model, epsilon=0.3)(frame), 0.7 * greedy + 0.1)
+    assert_allclose(Policy(model, "lcb")(frame), model.posterior(frame).probabilities("lcb"))
     assert_allclose(Policy(model, "thompson")(frame), model.posterior(frame).prob_best)
 
 

@@ -39,7 +39,7 @@ def test_rules_ties_and_forbidden_actions():
     draws = [[[1, 9, 20]], [[1, -3, 20]], [[1, 1, 20]], [[1, 2, 20]]]
     q = posterior(draws, allowed=[True, True, False])
     assert_allclose(q.prob_best, [[0.375, 0.625, 0]])
-    assert (q.recommend("mean").item(), q.recommend("lcb").item()) == ("b", "a")
+    assert q.recommend("mean").item() == "b"
 
 
 def test_thompson_follows_prob_best():
