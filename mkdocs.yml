@@ -32,6 +32,7 @@ nav:
       - data.md
       - files.md
       - designs.md
+      - survival.md
       - history.md
       - model.md
       - approximators.md

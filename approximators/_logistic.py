@@ -148,13 +148,18 @@ class Logistic(Approximator):
         return self.approximator.get_state() | {"logistic": link}
 
     def set_state(self, state: dict[str, Tensor]) -> None:
-        self._ends, self._mean_curvature = state["logistic"][:2].tolist(), state["logistic"][2]
+        self._ends, self._mean_curvature = _ends(state), state["logistic"][2]
         self.approximator.set_state({name: one for name, one in state.items() if name != "logistic"})
 
     def snapshot(self) -> Approximator:
         copy = Logistic(self.approximator.snapshot(), self.bounds)
         copy._ends, copy._mean_curvature = self._ends, self._mean_curvature
         return copy
+
+
+def _ends(state: dict[str, Tensor]) -> tuple[float, float]:
+    low, high, _ = state["logistic"].tolist()
+    return low, high
 
 
 def on_scale(kind: Approximator, bounds: tuple[float, float] | None) -> Approximator:
@@ -167,6 +172,5 @@ def without_link(fit: Approximator) -> Approximator:
 
 
 def restored(kind: Approximator, state: dict[str, Tensor]) -> Approximator:
-    bounds = state["logistic"].tolist() if "logistic" in state else None
-    (fit := on_scale(kind, bounds and (bounds[0], bounds[1]))).set_state(state)
+    (fit := on_scale(kind, _ends(state) if "logistic" in state else None)).set_state(state)
     return fit

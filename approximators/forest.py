@@ -215,6 +215,7 @@ class RandomForest(Approximator):
         def fitted() -> Tensor:
             total = torch.zeros_like(self._residuals)
             for term in self._terms.values():
+                assert term.fitted is not None
                 total[:, term.rows] += term.fitted
             values = from_blocks(total.mT, self._n_draws).to(design.precision)
             return values.mul_(self._state["unit"]).add_(self._state["centre"])

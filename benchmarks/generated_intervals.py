@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from itertools import count, islice
 from pathlib import Path
 
 import click
@@ -15,7 +16,7 @@ from nested_q.envs import GeneratedProblem
 
 from .study import study_command
 
-_PROBLEMS, _LEVEL = 100, 0.9
+_PROBLEMS, _LEVEL, _MOST_ROWS = 100, 0.9, 10_000
 _VISITS, _STATES, _ROLLOUTS = 3, 4, 500
 """For each group: so many logged visits, states at each, and simulated episodes behind each true Q."""
 
@@ -98,7 +99,12 @@ def tables(results: list[dict]) -> str:
 @study_command
 def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
     """How often 90% intervals on Q and on contrasts hold the truth, worst family first."""
-    tasks = [{"seed": first_seed + number} for number in range(round(share * _PROBLEMS))]
+    seeds = (
+        seed
+        for seed in count(first_seed)
+        if sum((one := problem_of(seed)).episodes.values()) * one.horizon <= _MOST_ROWS
+    )
+    tasks = [{"seed": seed} for seed in islice(seeds, round(share * _PROBLEMS))]
     click.echo(tables(run(trial, tasks, folder / "generated_intervals.jsonl", jobs)))
 
 

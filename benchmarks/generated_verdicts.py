@@ -43,9 +43,11 @@ def _model(seed: int) -> nq.NFQI:
     return nq.NFQI(nq.FactoredModel() if name == "factored" else approximator(name), **settings)
 
 
-def _problem(seed: int, with_traits: bool) -> GeneratedProblem:
+def _problem(seed: int, family: str) -> GeneratedProblem:
     """With traits, episodes have a past, and the habit follows it in half of the problems."""
-    if not with_traits:
+    if family == "survival":
+        return GeneratedProblem(seed, censoring="informative", steps=GeneratedProblem.AXES["steps"][seed % 3])
+    if family == "all":
         return GeneratedProblem(seed)
     steps, patients = (
         GeneratedProblem.AXES["steps"][1 + seed % 3],
@@ -54,19 +56,22 @@ def _problem(seed: int, with_traits: bool) -> GeneratedProblem:
     return GeneratedProblem(seed, habit_recalls=seed // 8 % 2 == 1, patients=patients, steps=steps)
 
 
-def trial(kind: str, seed: int, with_traits: bool) -> dict:
+def trial(kind: str, seed: int, family: str) -> dict:
     warnings.simplefilter("ignore")
-    problem = _problem(seed, with_traits)
-    data, fixed = nq.Transitions.from_frame(log := problem.log(), **problem.roles), problem.fixed_policies
+    problem = _problem(seed, family)
+    roles = problem.roles | (
+        {"reward": nq.Survival("stop", "died", problem.until)} if problem.censoring else {}
+    )
+    data, fixed = nq.Transitions.from_frame(problem.log(), **roles), problem.fixed_policies
     policy = list(fixed.values())[seed % len(fixed)] if kind == "fixed" else _model(seed)
     start, result = time.process_time(), nq.ope.assess(data, policy, seed=seed)
     seconds, table = time.process_time() - start, result.verdict.set_index("group")
     options = {name: result.verdict.attrs[name] for name in ("gamma", "horizon")} | {"episodes": _EPISODES}
-    scale = (log["reward"] * options["gamma"] ** log["time"]).groupby(log["episode"]).sum().std() or 1.0
+    scale = np.bincount(data.episodes, data.rewards * options["gamma"] ** data.visits).std() or 1.0
     usual = problem.value(None, **options)
     truth = problem.value(result.model or policy, **options) - usual
     tables = {kind: table}
-    if kind == "fixed" and seed % _COMPARED == 0 and not with_traits:
+    if kind == "fixed" and seed % _COMPARED == 0 and family == "all":
         tables["fixed, compared"] = table
         for name, wrong in _WRONG.items():
             tables[name] = nq.ope.assess(data, policy, seed=seed, **wrong).verdict.set_index("group")
@@ -130,17 +135,18 @@ def tables(results: list[dict]) -> str:
 
 @study_command
 @click.option("--kind", "kinds", type=click.Choice(list(_PROBLEMS)), multiple=True, default=list(_PROBLEMS))
-@click.option("--with-traits", is_flag=True, help="Only patients who differ in ways that no column shows.")
-def main(
-    first_seed: int, share: float, jobs: int, folder: Path, kinds: tuple[str, ...], with_traits: bool
-) -> None:
+@click.option(
+    "--family",
+    type=click.Choice(["all", "traits", "survival"]),
+    default="all",
+    help="Traits are differences that no column shows. Survival is censored by the state and the action.",
+)
+def main(first_seed: int, share: float, jobs: int, folder: Path, kinds: tuple[str, ...], family: str) -> None:
     """The verdict's coverage, errors and power on generated problems, worst family first."""
     # Both kinds advance at the same pace, so that a run that is stopped early can still be read.
     wanted = sorted((n / _PROBLEMS[kind], kind, n) for kind in kinds for n in range(_PROBLEMS[kind]))
     tasks = [
-        {"kind": kind, "seed": first_seed + n, "with_traits": with_traits}
-        for part, kind, n in wanted
-        if part < share
+        {"kind": kind, "seed": first_seed + n, "family": family} for part, kind, n in wanted if part < share
     ]
     click.echo(tables(run(trial, tasks, folder / "generated_verdicts.jsonl", jobs)))
 

@@ -7,6 +7,7 @@ from . import plots as plots
 from ._analysis import Analysis as Analysis
 from ._analysis import analyze as analyze
 from ._dynamics.factored import FactoredModel as FactoredModel
+from ._tables.outcome import Survival as Survival
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .comparison._choice import Choice as Choice
@@ -26,6 +27,7 @@ from .explanation import explain as explain
 from .model import NFQI as NFQI
 from .model import Stack as Stack
 from .model import load as load
+from .ope._regimes import Regime as Regime
 from .posterior import Posterior as Posterior
 from .transitions import Transitions as Transitions
 from .transitions._wide import wide_to_long as wide_to_long

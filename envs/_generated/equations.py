@@ -21,6 +21,7 @@ Score = Callable[[Array], Array]
 
 _EFFECT_SIZES = {"none": 0.0, "small": 0.15, "large": 0.5, "harmful where rare": 0.3}
 _MOST_OVERSTAY = 3
+_LAST_STRETCH = 3
 
 
 class Patients(NamedTuple):
@@ -105,7 +106,7 @@ class Equations:
         )[0]
         self._confounding = rng.uniform(1, 2.5)
         self._preferences = rng.normal(0, 0.3, len(self.labels))
-        self._is_final = levels["outcome"] not in ("each step", "far from zero") or (
+        self._is_final = levels["outcome"] not in ("each step", "far from zero", "survival") or (
             levels["outcome"] == "far from zero" and rng.random() < 0.5
         )
 
@@ -184,6 +185,23 @@ class Equations:
             return 0.97 if left == 0 else 0.5
         return 0.4 * (kind == "several plans" and step + 1 == (self.planned + 1) // 2)
 
+    @property
+    def until(self) -> int:
+        return self.planned - 1 + _LAST_STRETCH
+
+    def stretch(self, step: int) -> int:
+        """With survival as the outcome: the time from this visit to the next, or to the end of follow-up."""
+        return _LAST_STRETCH if step == self.planned - 1 else 1
+
+    def censoring(self, patients: Patients, actions: Actions, is_informative: bool) -> Array:
+        """Its hazard. The sick and the untreated may be lost sooner."""
+        logs = (
+            -0.8 * patients.core[:, 0].clip(-2, 2)
+            - 0.5 * self.prognosis(patients.core)
+            - self.intensity[actions]
+        )
+        return np.exp(is_informative * logs) / (2 * self.until)
+
     def advance(self, patients: Patients, actions: Actions, step: int, rng: np.random.Generator) -> Step:
         """It takes the same random numbers whatever the actions are."""
         core, level, kind = patients.core, patients.traits[:, 0], self.levels["outcome"]
@@ -204,7 +222,13 @@ class Equations:
             dies, leaves = chance[0] < expit(rate - health) / 2, chance[0] > 1 - expit(rate + health) / 2
         ends = dies | leaves | (chance[1] < self._planned_hazard(step))
         mean = health + 0.6 * prognosis + level - 0.6 * self._trend(step) + 3.0 * leaves - 3.0 * dies
-        if kind == "yes or no":
+        if kind == "survival":
+            rewards = np.minimum(
+                -np.log(chance[2]) / (np.exp(-0.7 * mean.clip(-4, 4)) / (2 * self.until)), self.stretch(step)
+            )
+            ends = ends | (rewards < self.stretch(step))
+            mean = rewards
+        elif kind == "yes or no":
             rewards = 1.0 * (chance[2] < (mean := expit(mean)))
         elif kind == "rare":
             rewards = -1.0 * (chance[2] < -(mean := -expit(-3.8 - mean)))

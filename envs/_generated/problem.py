@@ -58,15 +58,23 @@ class GeneratedProblem:
 
     Args:
         habit_recalls: Clinicians also treat more where earlier visits suggest a low level or a response.
+        censoring: "independent" or "informative" makes the outcome a censored time to death. Visits are then
+            one unit of time apart, and a value is the restricted mean survival up to `until`.
         levels: To fix some axes, as in `steps="5 to 10"`.
     """
 
     AXES: ClassVar = AXES
     """Each axis, with its levels."""
 
-    def __init__(self, seed: int, *, habit_recalls: bool = False, **levels: Any) -> None:
-        self.habit_recalls = habit_recalls
+    def __init__(
+        self, seed: int, *, habit_recalls: bool = False, censoring: str | None = None, **levels: Any
+    ) -> None:
+        if censoring not in (None, "independent", "informative"):
+            raise ValueError(f"censoring must be None, 'independent' or 'informative', not {censoring!r}.")
+        self.habit_recalls, self.censoring = habit_recalls, censoring
         self.seed, self.levels = seed, draw_levels(seed, levels)
+        if censoring:
+            self.levels |= {"outcome": "survival", "endings": "planned"}
         rng = np.random.default_rng([seed, 1])
         self._equations = Equations(self.levels, rng)
         self._chart = Chart(self._equations, rng)
@@ -74,25 +82,33 @@ class GeneratedProblem:
         self.episodes = dict(zip(GROUPS, (self.levels["episodes"] - foreground, foreground), strict=True))
         self.actions = self._equations.labels
         self.state = self._chart.names
-        self.horizon = self._equations.horizon
+        self.horizon, self.until = self._equations.horizon, self._equations.until
         self._action_columns = ["first", "second"] if self.levels["actions"] == "two columns" else ["action"]
 
     def __repr__(self) -> str:
-        levels = ", ".join(f"{axis}={level!r}" for axis, level in self.levels.items())
+        given = self.levels
+        if self.censoring:
+            given = {"censoring": self.censoring} | {axis: given[axis] for axis in given if axis != "outcome"}
+        levels = ", ".join(f"{axis}={level!r}" for axis, level in given.items())
         return f"GeneratedProblem({self.seed}, {'habit_recalls=True, ' * self.habit_recalls}{levels})"
 
     @property
     def roles(self) -> dict[str, Any]:
-        """The arguments of `Transitions.from_frame` for a `log`."""
+        """The arguments of `Transitions.from_frame` for a `log`.
+
+        With `censoring`, add `reward=Survival("stop", "died", problem.until)`.
+        """
         roles = {name: name for name in ("episode", "time", "reward", "group", "terminal")}
-        if self.levels["endings"] == "unmarked":
+        if self.levels["endings"] == "unmarked" or self.censoring:
             del roles["terminal"]
+        if self.censoring:
+            del roles["reward"]
         return roles | {
             "state": self.state,
             "action": self._action_columns,
             "actions": self.actions,
             "background": GROUPS[0],
-            "real": [*self.state, "reward"],
+            "real": [*self.state, "stop" if self.censoring else "reward"],
             "available": self._offers or None,
         }
 
@@ -192,13 +208,22 @@ class GeneratedProblem:
         cohort, tables = self._cohort(list(self.episodes.values()), rng), []
         is_followed = np.ones(len(cohort.core), bool)
         for visit in self._visits(None, cohort, rng):
-            _, patients, _, actions, outcome, present, chances = visit
+            step, patients, _, actions, outcome, present, chances = visit
             table = self._table(visit).assign(
                 terminal=outcome.ends,
                 propensity=chances[range(len(actions)), actions],
             )
+            if self.censoring:
+                hazards = self._equations.censoring(patients, actions, self.censoring == "informative")
+                is_lost = (lost_at := losses.exponential(1 / hazards)) < outcome.rewards
+                dies = ~is_lost & (outcome.rewards < self._equations.stretch(step))
+                table = table.drop(columns="reward").assign(
+                    stop=step + np.minimum(lost_at, outcome.rewards), died=dies
+                )
+            else:
+                is_lost = losses.random(len(actions)) < self._equations.dropout(patients, actions)
             tables.append(table[present & is_followed])
-            is_followed &= losses.random(len(actions)) >= self._equations.dropout(patients, actions)
+            is_followed &= ~is_lost
         table = pd.concat(tables).sort_values(["episode", "time"], ignore_index=True)
         return table if "terminal" in self.roles else table.drop(columns="terminal")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from sklearn.base import clone
 
+from .._usual_care.support import without_deferral
 from ..approximators._checks import require_counts
 from ..comparison import Comparison, compare
 from ..comparison._choice import MOST_ROWS, default_candidates, judged, sample
@@ -54,7 +55,15 @@ class Candidates:
     rule_depth: int
 
     @classmethod
-    def of(cls, given: Mapping[str, Any] | None, data: Transitions, settings: dict[str, Any]) -> Candidates:
+    def of(
+        cls,
+        given: Mapping[str, Any] | None,
+        data: Transitions,
+        settings: dict[str, Any],
+        *,
+        defers: bool = True,
+    ) -> Candidates:
+        """With `defers`, a candidate that finds no clear gain keeps to usual care by default."""
         if given is not None and not (isinstance(given, Mapping) and given):
             raise ValueError("candidates must map names to function classes or to NFQI estimators.")
         settings = _agreed(given or {}, settings)
@@ -63,7 +72,9 @@ class Candidates:
         settings, models = with_discount(settings, data), {}
         for name, one in (given or default_candidates(data, settings)).items():
             own = _own_settings(one) | {"rule_depth": None}
-            model = NFQI(one.approximator if isinstance(one, NFQI) else one, support=True)
+            model = NFQI(
+                one.approximator if isinstance(one, NFQI) else one, support=defers or without_deferral(True)
+            )
             check_settings(model.set_params(**settings | own).get_params(deep=False))
             checked_data(data, model.get_params(deep=False))
             models[name] = clone(model)

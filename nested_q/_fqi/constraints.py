@@ -43,49 +43,67 @@ class _Condition(NamedTuple):
         return self.compare(np.where(same_number(values, self.value), self.value, values), self.value)
 
 
-def _code(label: Any, known: Sequence[Any], what: str) -> int:
+def _code(label: Any, known: Sequence[Any], what: str, whose: str) -> int:
     if (code := find(plain(label), known)) is None:
-        raise ValueError(f"forbid names {label!r}, which is not {what}. Use one of {listed(known)}.")
+        raise ValueError(f"{whose} names {label!r}, which is not {what}. Use one of {listed(known)}.")
     return code
 
 
-def _condition(condition: Any, schema: Schema) -> _Condition:
+def _condition(condition: Any, schema: Schema, whose: str) -> _Condition:
     if not isinstance(condition, list | tuple) or len(condition) != 3:
-        raise ValueError(f"A condition of forbid is (column, comparison, value), not {condition!r}.")
+        raise ValueError(f"A condition of {whose} is (column, comparison, value), not {condition!r}.")
     name, comparison, value = condition
-    position = _code(name, [own for own, _ in schema.levels], "a state column or a group column")
+    position = _code(name, [own for own, _ in schema.levels], "a state column or a group column", whose)
     if (known := schema.levels[position][1]) is not None:
-        _code(comparison, ("==", "!="), f"a comparison for the categories of {name!r}")
-        value = _code(value, known, f"a label of {name!r}")
+        _code(comparison, ("==", "!="), f"a comparison for the categories of {name!r}", whose)
+        value = _code(value, known, f"a label of {name!r}", whose)
     elif isinstance(value, str) and comparison in ("==", "!=") and pd.notna(as_number(value)):
         value = as_number(value)  # As a table that holds its numbers as text spells it.
     elif not isinstance(value, Real) or np.isnan(float(value)):
-        raise ValueError(f"forbid compares the numbers of {name!r} with {value!r}. Give a number.")
-    _code(comparison, list(COMPARISONS), "a comparison")
+        raise ValueError(f"{whose} compares the numbers of {name!r} with {value!r}. Give a number.")
+    _code(comparison, list(COMPARISONS), "a comparison", whose)
     return _Condition(position, COMPARISONS[comparison], float(value))
+
+
+class Conditions:
+    """Rules in a schema's codes. `whose` names their owner in an error."""
+
+    def __init__(self, rules: Rules, schema: Schema, whose: str) -> None:
+        if not isinstance(rules, list | tuple) or not all(isinstance(r, list | tuple) and r for r in rules):
+            raise ValueError(f"{whose} must list rules such as {_EXAMPLE}, not {rules!r}.")
+        self._levels = schema.grouping.levels
+        self._rules = [
+            (
+                _code(action, schema.actions, "an action", whose),
+                [_condition(c, schema, whose) for c in conditions],
+            )
+            for action, *conditions in rules
+        ]
+
+    def __call__(self, states: Array, groups: Codes) -> list[tuple[int, Any]]:
+        """Each rule's action, and where all its conditions hold."""
+        columns = [*states.T, *self._levels[groups].T]
+        return [
+            (
+                action,
+                np.all([condition.holds(columns[condition.position]) for condition in conditions], axis=0),
+            )
+            for action, conditions in self._rules
+        ]
 
 
 class Mask:
     def __init__(self, rules: Rules | None, schema: Schema) -> None:
-        rules = () if rules is None else rules
-        if not isinstance(rules, list | tuple) or not all(isinstance(r, list | tuple) and r for r in rules):
-            raise ValueError(f"forbid must list rules such as {_EXAMPLE}, not {rules!r}.")
-        self._schema, self._levels = schema, schema.grouping.levels
-        self._rules = [
-            (_code(action, schema.actions, "an action"), [_condition(c, schema) for c in conditions])
-            for action, *conditions in rules
-        ]
+        self._schema, self._forbidden = schema, Conditions(() if rules is None else rules, schema, "forbid")
 
     def available(self, states: Array) -> Flags:
         return is_available(self._schema.columns, self._schema.actions, states)
 
     def __call__(self, states: Array, groups: Codes) -> Flags:
         """(state, action): True where the action is available, and no rule has all its conditions met."""
-        columns = [*states.T, *self._levels[groups].T]
         allowed = self.available(states)
-        for action, conditions in self._rules:
-            met = [condition.holds(columns[condition.position]) for condition in conditions]
-            allowed[:, action] &= ~np.all(met, axis=0)
+        for action, is_met in self._forbidden(states, groups):
+            allowed[:, action] &= ~is_met
         return allowed
 
 

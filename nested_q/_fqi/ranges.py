@@ -44,7 +44,7 @@ def return_range(data: Transitions, gamma: float) -> Bounds:
         steps, at_last = math.inf, _extremes(ending) if len(ending) else np.zeros(2)
     else:
         steps, at_last = 1 / (1 - discount), np.zeros(2)
-    low, high = bellman.return_bounds(*_extremes(going_on), steps) + at_last
+    low, high = bellman.return_bounds(going_on.min(), going_on.max(), steps) + at_last
     return float(ending.min(initial=low)), float(ending.max(initial=high))
 
 
@@ -53,6 +53,8 @@ def _extremes(values: Array) -> Array:
 
 
 def range_of(data: Transitions, gamma: float, stated: Sequence[float] | None) -> Range:
+    if stated is None and (survival := data.schema.protocol.follow_up):
+        return Range((-1, 0), (-1, 0)) if survival.risk else Range((0, survival.until), None)
     values = np.unique(data.rewards)
     if stated is not None:
         low, high = map(float, stated)

@@ -15,7 +15,7 @@ from ..approximators._actions import ActionColumn
 from ..approximators._coding import Coding, Column
 from ..approximators.base import Design
 from ..transitions import Transitions
-from ..transitions._episodes import filled_next_states
+from ..transitions._episodes import filled_next_states, weights_of
 from .bellman import draw_quantiles
 from .perturbation import Perturbation
 from .qfunction import QFunction
@@ -32,6 +32,14 @@ def _action_column(levels: Codes, positions: Array | None) -> ActionColumn:
     """Only the order of the levels counts, since doses often go up in multiples."""
     keys = levels if positions is None else positions[levels]
     return ActionColumn(np.unique(keys, return_inverse=True)[1], positions is not None)
+
+
+def _fitted_weights(data: Transitions) -> Array | None:
+    """A row that was not censored stands for those like it that were."""
+    if data.completions is None:
+        return data.weights
+    weights = weights_of(data) * data.completions
+    return weights / weights[data.usable].mean()
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class Rows:
             noise=perturbation.noise,
             index=data.index,
             action_columns=action_columns(data.schema),
-            weights=data.weights,
+            weights=_fitted_weights(data),
             elapsed=data.elapsed,
             subjects=data.subjects,
         )[data.usable]

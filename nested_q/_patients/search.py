@@ -11,10 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.stats import norm
 
-from .._utils.arrays import Array
+from .._utils.arrays import Array, commonest
 from ..transitions import Transitions
 from ..transitions._stages import unstaged
-from ..transitions._time_effects import commonest
 from ..transitions._transitions import take
 from .candidates import Candidates
 from .memory import Memory, Summary, Trait

@@ -11,9 +11,9 @@ import pandas as pd
 from .._fqi.qfunction import QFunction
 from .._tables.history import FOUND, SUMMARIES
 from .._tables.labels import as_text
+from .._tables.outcome import Outcome
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes, Flags
-from .._utils.messages import with_interval
 from ..errors import DataError
 from .cuts import Cut
 from .search import Path
@@ -41,6 +41,9 @@ class Leaf(NamedTuple):
     """Its draws. The defaults are for a stage of fewer than five subjects."""
     pooled: bool = False
     """Whether the figures are from all groups' rows, because its own group has fewer than five subjects."""
+    is_held_out: bool = False
+    """Whether the contrast is from rows that did not choose the leaf, and against the `alternative`."""
+    alternative: int | None = None
 
     @classmethod
     def from_plain(cls, fields: Sequence[Any]) -> Leaf:
@@ -81,10 +84,16 @@ def table(leaves: Sequence[Leaf], schema: Schema, level: float) -> pd.DataFrame:
             | {"group": schema.groups[leaf.group], "path": condition(leaf.path, schema)}
             | {"action": schema.actions[leaf.action]}
             | {"usual": None if leaf.usual is None else schema.actions[leaf.usual]}
+            | {"alternative": None if leaf.alternative is None else schema.actions[leaf.alternative]}
             | {"contrast": np.mean(leaf.contrast), "lower": lower, "upper": upper}
         )
     found = pd.DataFrame(lines).rename(columns={"path": "condition"})
-    found["pooled"] = found.pop("pooled")
+    found["pooled"], found["alternative"] = (
+        found.pop("pooled"),
+        pd.Series([one["alternative"] for one in lines], dtype=object),
+    )
+    if not found.pop("is_held_out").any():
+        del found["alternative"]
     return found if found["stage"].any() else found.drop(columns="stage")
 
 
@@ -93,29 +102,46 @@ def heading(line: Any) -> str:
     return as_text(line.group) + (f", stage {line.stage}" if hasattr(line, "stage") else "")
 
 
-def _figures(line: Any) -> str:
+def effect_text(line: Any, schema: Schema, outcome: Outcome) -> str:
+    """Of a line of `table`."""
+    if np.isnan(line.contrast):
+        return "too few held-out rows for an effect"
+    difference = outcome.difference(line.contrast, line.lower, line.upper)
+    return (
+        f"{difference} against {schema.action_name(line.alternative)}"
+        if hasattr(line, "alternative")
+        else f"contrast {difference}"
+    )
+
+
+def _figures(line: Any, schema: Schema, outcome: Outcome) -> str:
     if np.isnan(line.followed):
         return "fewer than five patients, so no figures are kept"
     figures = [
         f"{line.share:.0%} of decisions" + (" in all groups" if line.pooled else ""),
         f"done in {line.followed:.0%} of them",
-        f"contrast {with_interval(line.contrast, line.lower, line.upper)}",
+        effect_text(line, schema, outcome),
     ]
     if line.overruled > _NOTABLE:
         figures.append(f"not allowed in {line.overruled:.0%}")
     return "; ".join(figures)
 
 
-def words(leaves: Sequence[Leaf], schema: Schema) -> str:
-    parts: dict[str, list[str]] = {}
+def words(leaves: Sequence[Leaf], schema: Schema, gamma: float) -> str:
+    parts, outcome = dict[str, list[str]](), schema.protocol.outcome(gamma)
     for line in table(leaves, schema, 0.9).itertuples():
         when = "Always" if line.condition == "always" else f"If {line.condition}"
         parts.setdefault(heading(line), []).append(
-            f"  {when}: {action_text(line.action, schema)}\n      {_figures(line)}"
+            f"  {when}: {action_text(line.action, schema)}\n      {_figures(line, schema, outcome)}"
         )
+    source = (
+        "from rows that did not choose the line"
+        if leaves[0].is_held_out
+        else "by the model, against what was done"
+    )
     notes = [
-        "Where an action is not allowed, usual care's likeliest allowed one takes its place.",
-        "A contrast is the model's Q of the rule less that of what was done, with a 90% interval.",
+        "Where an action is not allowed, the allowed one that the log makes likeliest takes its place.",
+        f"An effect is one decision's on the {outcome.name}, {source}, with a 90% interval.",
     ]
     used = [schema.columns[cut.column].derivation for leaf in leaves for cut in leaf.path]
     if any(made and made[0] in ("lag", *SUMMARIES) for made in used):

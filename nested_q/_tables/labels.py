@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pandas.api.types import is_list_like
 
 from .._utils.arrays import Array, Codes
+from .._utils.messages import outside
 from ..errors import DataError, DataWarning
 from .columns import as_flag, complete, listed, plain, refuse
 from .frames import aligned
@@ -53,7 +54,7 @@ def identities(column: pd.Series) -> Codes:
                 f"Column {column.name!r} has ids that differ only in case or spaces, such as "
                 f"{listed(id for id in ids if folded(id) == alike)}. They count as different.",
                 DataWarning,
-                stacklevel=5,
+                stacklevel=outside(),
             )
         if all(value.isdecimal() for value in ids):
             keys = [(int(value), value) for value in ids]
@@ -70,7 +71,7 @@ def _warn_of_look_alikes(name: Hashable, chosen: Sequence[Any]) -> None:
             f"Column {name!r} has labels that look alike, and count as different: {listed(alike)}. "
             "If they mean the same, correct them.",
             DataWarning,
-            stacklevel=3,
+            stacklevel=outside(),
         )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from .._utils.arrays import Codes
 from ..errors import DataError
 from .columns import listed, pick
 from .labels import identities
+from .outcome import Outcome, Survival, of_survival
 from .times import check_distinct, times
 
 
@@ -65,12 +67,46 @@ class Protocol:
     """Why the visits are only a guess, which is not good enough for stages."""
     open_to_history: bool = True
     """Whether the user gave no `lags`, and so left it to a fit to find what the past adds."""
+    survival: tuple[Any, ...] = ()
+    """The fields of a `Survival`."""
+    is_single: bool = False
+    """Whether each episode is one decision."""
+    is_yes_or_no: bool = False
+    """Whether the outcome is 0 or 1, and comes once."""
+    rows_set_aside: int = field(default=0, compare=False)
+    """Of the table: those with a blank outcome, or beyond the follow-up that counts."""
+
+    @property
+    def follow_up(self) -> Survival | None:
+        if not self.survival:
+            return None
+        time, event, until, competing, risk = self.survival
+        return Survival(time, event, until, competing=competing, risk=risk)
+
+    def outcome(self, gamma: float, horizon: float = math.inf) -> Outcome:
+        """Of values with this discount, over so many steps."""
+        name, sign = self.reward or "reward", -1 if self.minimize else 1
+        is_whole = self.is_single or gamma == 1
+        if (survival := self.follow_up) and is_whole:
+            return of_survival(survival)
+        if self.is_yes_or_no and is_whole:
+            return Outcome(f"{'risk' if self.minimize else 'chance'} of {name}", sign, True)
+        if self.is_single:
+            return Outcome(f"mean {name}", sign)
+        if horizon == 1 or not gamma:
+            return Outcome(f"mean {name} after the first decision", sign)
+        steps = "" if math.isinf(horizon) else f" over {horizon} decisions"
+        return Outcome(
+            f"mean total {name}{steps}" + (f", discounted by {gamma:g}" if gamma < 1 else ""), sign
+        )
 
     def describe(self) -> dict[str, str]:
         """What changes the meaning of a value."""
         lines = {"weights": ", ".join(f"{column} ({kind})" for kind, column in self.weight)}
         if self.minimize:
             lines["reward"] = f"−{self.reward}, so a gain is a fall in {self.reward}"
+        if survival := self.follow_up:
+            lines["reward"] = ("minus the " if survival.risk else "") + of_survival(survival).name
         if self.time_unit not in (None, "step"):
             lines["discount"] = f"per {self.time_unit} of {self.time}"
         return {name: text for name, text in lines.items() if text}

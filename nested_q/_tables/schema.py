@@ -17,7 +17,7 @@ from .columns import LARGEST, listed
 from .derived import read_states
 from .frames import as_pandas, positions
 from .groups import Grouping
-from .labels import are_combinations, label_array
+from .labels import are_combinations, as_text, label_array
 from .protocol import Protocol
 from .state import StateColumn
 from .visits import History
@@ -95,6 +95,15 @@ class Schema:
             and states.shape[1:] == (len(self.columns),)
             and all(column.levels is None and not column.missing for column in self.columns)
             and bool((np.abs(states) <= LARGEST).all())
+        )
+
+    def action_name(self, label: Any) -> str:
+        """A label that is no word says little without its column."""
+        if isinstance(label, str) or self.action_columns[0].name is None:
+            return as_text(label)
+        parts = label if len(self.action_columns) > 1 else (label,)
+        return " and ".join(
+            f"{column.name} = {as_text(one)}" for column, one in zip(self.action_columns, parts, strict=True)
         )
 
     def as_frame(self, states: Any) -> pd.DataFrame:

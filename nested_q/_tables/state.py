@@ -12,6 +12,7 @@ import pandas as pd
 from pandas.api import types
 
 from .._utils.arrays import Array, Codes
+from .._utils.messages import outside
 from ..approximators._sharing import FEWEST_SUBJECTS
 from ..errors import DataError, DataWarning
 from .columns import are_flags, complete, listed, numbers, refuse
@@ -92,7 +93,7 @@ def _check_doubtful_type(column: pd.Series, learned: StateColumn) -> None:
         doubt = f"holds numbers as text, which are read as numbers. {_IF_CODES} If not, convert it."
     else:
         return
-    warnings.warn(f"Column {column.name!r} {doubt}", DataWarning, stacklevel=5)
+    warnings.warn(f"Column {column.name!r} {doubt}", DataWarning, stacklevel=outside())
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ class StateColumn:
                 f"Column {self.name!r} is empty in every row of group {listed(empty)}, and is filled there "
                 "from the other groups. If it does not apply there, fill it yourself or leave it out.",
                 DataWarning,
-                stacklevel=4,
+                stacklevel=outside(),
             )
         sizes = pd.Series(subjects[is_seen]).groupby(groups[is_seen]).nunique()
         # A model file keeps these values. A tiny table has no larger group to borrow from.
@@ -161,7 +162,7 @@ class StateColumn:
                     f"{listed(group_labels[group] for group in filled)}, and is filled there from all "
                     "groups. If it differs there, fill it yourself.",
                     DataWarning,
-                    stacklevel=4,
+                    stacklevel=outside(),
                 )
         fills = own.reindex(range(len(group_labels)), fill_value=pooled)
         return replace(self, fill=pooled, group_fills=tuple(fills.tolist()))

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from .._utils.arrays import Array, Codes, Flags
+from .._utils.messages import outside
 from ..errors import DataError, DataWarning
 from .columns import complete, numbers, plain, refuse
 
@@ -119,7 +120,7 @@ def warn_of_uneven_gaps(column: pd.Series, when: Array, is_later: Flags) -> None
             "no schedule, so each row counts as its episode's next visit, and as one step of discounting. If "
             f"visits were planned and some missed, give their numbers as the time. If not: {_BY_TIME}",
             DataWarning,
-            stacklevel=5,
+            stacklevel=outside(),
         )
 
 
@@ -130,7 +131,7 @@ def warn_of_missed_visits(column: pd.Series, skips: Flags) -> None:
             f"({skips.sum():,} in all), as after a missed visit. Later rows keep their own visits, but a gap "
             f"is one step of discounting, and has no reward. {_BY_TIME}",
             DataWarning,
-            stacklevel=5,
+            stacklevel=outside(),
         )
 
 

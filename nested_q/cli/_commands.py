@@ -174,7 +174,11 @@ def compare(
     deliver(
         (out, lambda path: write_table(path, [with_group_columns(result.table, data)])),
         (report, result.report),
-        text=lambda: result if policy_value else f"{result}\nThe discount is {gamma:g}.",
+        text=lambda: (
+            result
+            if policy_value or data.schema.protocol.is_single
+            else f"{result}\nThe discount is {gamma:g}."
+        ),
     )
 
 
@@ -209,6 +213,7 @@ def predict(
     from ..model._estimator import fitted
     from ..model._own_contrasts import with_own_responses
     from ._inputs import label_in, missing_codes, take_format, without_missing
+    from ._report import discount
 
     model = nq.load(model_file, device)
     fit = fitted(model)
@@ -270,7 +275,7 @@ def predict(
 
     write_table(out, (lines(*chunk) for chunk in serving.posterior_chunks(states)))
     kind = next(serving.posterior_chunks(states))[1].interval(level).description
-    size = f"{len(frame):,} rows × {len(model.actions_)} actions, gamma {model.gamma_:g}"
+    size = f"{len(frame):,} rows × {len(model.actions_)} actions{discount(model)}"
     say("\n".join(filter(None, [f"Wrote {out}: {size}", kind, fit.deferral])), err=True)
 
 

@@ -8,13 +8,17 @@ from typing import Any
 import click
 import pandas as pd
 
+from .._tables.outcome import Survival
 from .._tables.spelling import as_number
 
 
 def columns_of(options: Mapping[str, Any]) -> list[str]:
     """All that the typed options may name."""
     keyed = [*options.get("weight", ()), *options.get("available", ())]
+    events = [*(options.get("survival") or ())[:2], options.get("competing") or ""]
     names = [
+        *events,
+        *(one.rpartition("=")[0] for one in events),
         *keyed,
         *(one.partition("=")[2] for one in keyed),
         *(one.rpartition("=")[0] for one in options.get("lags", ())),
@@ -40,6 +44,25 @@ def _column_or_mapping(flag: str, typed: Sequence[str], frame: pd.DataFrame) -> 
     if len(pairs) < len(typed) or not all(pairs.values()):
         raise click.UsageError(f"Write each of several {flag} as KEY=COLUMN, with another key.")
     return pairs
+
+
+def survival(options: dict[str, Any], frame: pd.DataFrame) -> Survival | None:
+    """Takes its options out."""
+    typed, competing, risk = (options.pop(name, None) for name in ("survival", "competing", "risk"))
+    if typed is None:
+        if competing or risk:
+            raise click.UsageError("--competing and --risk need --survival.")
+        return None
+    if options["reward"] is not None:
+        raise click.UsageError("Give --reward or --survival, and not both.")
+
+    def event(text: str) -> Any:
+        name, _, code = text.rpartition("=")
+        return text if text in frame.columns or not name else {name.strip(): code.strip()}
+
+    return Survival(
+        typed[0], event(typed[1]), typed[2], competing=competing and event(competing), risk=bool(risk)
+    )
 
 
 def design(options: Mapping[str, Any], frame: pd.DataFrame) -> dict[str, Any]:

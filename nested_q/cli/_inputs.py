@@ -27,7 +27,7 @@ from ..model._settings_json import DISTRIBUTIONS, build_distribution
 from ..transitions import Transitions
 from . import _design
 
-_NEEDED = ("episode", "time", "state", "action", "reward")
+_NEEDED = ("state", "action", "reward")
 _FACTORED = ("factored", "auto")
 _SINGLE_COLUMNS = ("episode", "time", "action", "reward", "terminal", "subject")
 _CLASS_OPTIONS = {
@@ -97,7 +97,8 @@ def read_decisions(
     ids = [name for name in (options["episode"], *keys, options["subject"]) if name not in others]
     dates = [options["time"]] if options["date_format"] else []
     real = options.get("real") or []
-    missing = missing_codes(options["missing"], [*state, options["reward"]], known)
+    outcome = options["reward"] or next(iter(options.get("survival") or ()), None)
+    missing = missing_codes(options["missing"], [*state, outcome], known)
     missing |= {b: missing[a] for a, b in zip(state, following, strict=False) if a in missing}
     real = [*real, *(b for a, b in zip(state, following, strict=False) if a in real)]
     return read_table(
@@ -106,7 +107,7 @@ def read_decisions(
         take_format(options),
         text=[*ids, *dates, *text],
         labels=labels,
-        measured=[options["reward"], *measured],
+        measured=[outcome, *measured],
         codes=[*ids, options["time"], options["terminal"], *real],
         missing=missing,
         time=options["time"],
@@ -171,7 +172,8 @@ def _backgrounds(typed: Sequence[str], frame: pd.DataFrame, groups: Sequence[Has
 def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     """A Parquet file's own roles stand in for the options that are not given."""
     roles = dict(frame.attrs.get("roles", {}))
-    given |= _design.design(given, frame)
+    survival = _design.survival(given, frame)
+    given |= _design.design(given, frame) | {"reward": given["reward"] or (survival and survival.time)}
     given["group"] = group_columns(given["group"], frame) or None
     if (
         "background" in roles
@@ -204,6 +206,7 @@ def transitions(frame: pd.DataFrame, **given: Any) -> Transitions:
     # The others, such as a dose that is the action, concern only a file's value labels.
     real = [pick(frame, name).name for name in options.get("real") or ()]
     options["real"] = [name for name in real if name in (*options["state"], options["reward"])]
+    options["reward"] = survival or options["reward"]
     return Transitions.from_frame(
         frame, **{name: value for name, value in options.items() if value is not None}
     )
@@ -245,6 +248,25 @@ def _approximators(names: Sequence[str], options: dict[str, Any]) -> dict[str, A
     return approximators
 
 
+def rule(data: Transitions, action: str, column: str, comparison: str, value: str) -> tuple[Any, ...]:
+    levels = dict(reversed(data.schema.levels))
+    return label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value))
+
+
+def regimes(data: Transitions, typed: Sequence[tuple[str, ...]], otherwise: str | None) -> dict[str, Any]:
+    """Each takes its action where its condition holds, and elsewhere the only other one, or `otherwise`."""
+    found = {}
+    for words in typed:
+        first, labels = rule(data, *words), data.action_labels
+        others = [label_in(labels, otherwise)] if otherwise else [one for one in labels if one != first[0]]
+        if len(others) > 1 and first[0] in labels:
+            raise click.UsageError(
+                f"Say with --otherwise which of {listed(others)} a --regime takes elsewhere."
+            )
+        found[f"{words[0]} if {' '.join(words[1:])}"] = [first, (others[0],)]
+    return found
+
+
 class Study(NamedTuple):
     data: Transitions
     models: dict[str, NFQI]
@@ -261,10 +283,6 @@ def study(approximators: list[str], table: Path, propensity: str | None = None, 
             check_settings(model.get_params(deep=False))
     frame = read_decisions(table, options, also=[propensity], measured=[propensity])
     data = transitions(frame, **options)
-    levels = dict(reversed(data.schema.levels))
-    rules = [
-        (label_in(data.action_labels, action), (column, comparison, label_in(levels.get(column), value)))
-        for action, column, comparison, value in settings["forbid"]
-    ]
+    rules = [rule(data, *typed) for typed in settings["forbid"]]
     models = {name: model.set_params(forbid=rules or None) for name, model in models.items()}
     return Study(data, models, None if propensity is None else pick(frame, propensity))

@@ -80,11 +80,21 @@ file_options = with_options(
     click.option("--sheet", metavar="NAME", help="An xlsx file's sheet, or an R file's data frame."),
 )
 table_options = with_options(
-    click.option("--episode", metavar="COLUMN,...", help="Identifies an episode."),
+    click.option(
+        "--episode", metavar="COLUMN,...", help="Identifies an episode. One row a patient needs none."
+    ),
     _column("--time", "Orders an episode's rows."),
     _columns("--state", "Known before the action."),
     click.option("--action", metavar="COLUMN,...", help="The decision; several columns make combinations."),
     _column("--reward", "What followed the decision."),
+    click.option(
+        "--survival",
+        type=(str, str, float),
+        metavar="TIME EVENT[=CODE] UNTIL",
+        help="In place of --reward: a censored time to an event, counted up to UNTIL.",
+    ),
+    click.option("--competing", metavar="COLUMN[=CODE]", help="An event that rules out that of --survival."),
+    click.option("--risk", is_flag=True, help="Take the risk by UNTIL, and not the restricted mean."),
     click.option("--group", multiple=True, metavar="COLUMN", help="Each episode's group. May be repeated."),
     click.option(
         "--background",

@@ -61,7 +61,7 @@ def describe_fit(model: NFQI, data: Transitions, level: float) -> str:
     sections = [
         f"Rows: {used:,} used, {left_out:,} left out (the last of a truncated episode, with no next state)\n"
         f"{_backgrounds(data.schema.grouping)}\n{_unnamed(counts).to_string()}",
-        f"{type(model.approximator).__name__}, {model.scheme} scheme, gamma {model.gamma_:g}{design}\n"
+        f"{type(model.approximator).__name__}, {model.scheme} scheme{discount(model)}{design}\n"
         f"{outcome} after {len(model.history_)} iterations "
         f"(error {last['error']:.2g}, tolerance {model.tol:g})",
         *describe(fitted(model).settings, None),
@@ -109,7 +109,7 @@ def describe_evaluation(table: pd.DataFrame) -> str:
 
 def describe_assessment(result: Assessment) -> str:
     sections = [str(result)]
-    if len(bounds := result.bounds()):
+    if not result.question.is_randomized and len(bounds := result.bounds()):
         table = bounds.to_string(index=False, float_format="{:.3g}".format)
         sections.append(f"The gain under hidden confounding that is drawn afresh at each step\n{table}")
     if len(helping := result.markov[result.markov["helps"]]):
@@ -131,3 +131,7 @@ def write_forest_plot(path: Path, table: pd.DataFrame) -> None:
     for group, ax in zip(groups, figure.subplots(len(groups), squeeze=False).flat, strict=True):
         plots.evaluation(table, group, paired=True, ax=ax)
     write_figure(path, figure, dpi=130)
+
+
+def discount(model: NFQI) -> str:
+    return f", gamma {text}" if (text := fitted(model).discount) else ""

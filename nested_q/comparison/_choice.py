@@ -59,8 +59,8 @@ class Choice:
     @property
     def account(self) -> str:
         """What was chosen and why, and how it treats time and history."""
-        sentences = f"Chose {self.members}: {self.reason}", f"The discount is {self.model.gamma_:g}"
         fit = fitted(self.model)
+        sentences = f"Chose {self.members}: {self.reason}", fit.discount and f"The discount is {fit.discount}"
         return " ".join(f"{one}." for one in (*sentences, fit.use_of_time, fit.use_of_history) if one)
 
 

@@ -186,7 +186,9 @@ def on_folds(
         table.insert(
             2, "value", values["value"].reindex(pd.MultiIndex.from_frame(table[["group", "model"]])).array
         )
-        table.attrs = values.attrs = estimand("each model's policy", gamma, steps)
+        table.attrs = values.attrs = estimand(
+            "each model's policy", gamma, steps, data.schema.protocol.is_single
+        )
         values.attrs["method"] = "FQE" if by_fqe else "double reinforcement learning"
     result = Comparison(
         table, by_group(agreements), by_group(calibrations), values, notes, folds, level, evidence

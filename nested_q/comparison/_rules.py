@@ -191,7 +191,7 @@ def different_rules(
     has_background = all(column.has_background for column in grouping.columns)
     reference = f"group {grouping.background!r}" if has_background else "a typical level"
     whose = f"the optimal policy less that of the fitted policy of {reference},"
-    table.attrs = estimand(whose, gamma, fit.settings["horizon"] or math.inf)
+    table.attrs = estimand(whose, gamma, fit.settings["horizon"] or math.inf, fit.schema.protocol.is_single)
     table.attrs |= {"interval": loss.interval(level).description, "margin": margin}
 
     notes = [f"The verdict and prob_loss are about a loss of more than {margin:g}."]

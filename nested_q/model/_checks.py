@@ -149,7 +149,7 @@ def _observed(fit: Fitted, data: Transitions, rng: np.random.Generator) -> Itera
         means = (rewards - rewards.mean(0) / chances * (ends - ends.mean(0))) / chances
         yield _Observed(name, "ending", rows[~goes_on], data.rewards[rows[~goes_on]], means[:, ~goes_on])
     if not goes_on.all():
-        yield _Observed("terminal", "row", rows, 1.0 * ~goes_on, ends)
+        yield _Observed("terminal", "row", rows, (~goes_on).astype(float), ends)
     for column in columns:
         following = data.next_states[rows[goes_on], column]
         if not np.allclose(following, data.states[rows[goes_on], column]):

@@ -52,6 +52,8 @@ def _strata(fit: Fitted, data: Transitions, logged: States, key: Any) -> tuple[H
 
 def _event(data: Transitions, gamma: float) -> float | None:
     """The reward of the event, 1 or −1, if the return is yes or no. Q is then that times its risk."""
+    if survival := data.schema.protocol.follow_up:
+        return -1.0 if survival.risk else None
     events = np.unique(data.rewards[data.rewards != 0])
     comes_last = not data.rewards[~data.terminals].any() and (gamma == 1 or data.starts.all())
     return (

@@ -241,7 +241,9 @@ class NFQI(BaseEstimator):
         """The settings, the terms and the priors; or, once a rule is fitted, that."""
         fit = getattr(self, "_fit", None)
         if fit and fit.leaves:
-            return "\n\n".join(filter(None, [fit.deferral, leaves.words(fit.leaves, fit.schema)]))
+            return "\n\n".join(
+                filter(None, [fit.deferral, leaves.words(fit.leaves, fit.schema, fit.settings["gamma"])])
+            )
         return "\n\n".join([repr(self), *describe(fit.settings if fit else self.get_params(deep=False), fit)])
 
     @contextmanager
@@ -488,6 +490,12 @@ def as_rule(model: NFQI, data: Transitions, depth: int) -> NFQI:
     with fitting_context():
         rule._fit = distilled(fitted(model), fitted(model).view(data), depth)
     return rule
+
+
+def with_leaves(rule: NFQI, found: Sequence[leaves.Leaf]) -> NFQI:
+    other = copy(rule)
+    other._fit = replace(fitted(rule), leaves=tuple(found))
+    return other
 
 
 def load(path: str | os.PathLike[str], device: str = "cpu", *, classes: Sequence[type] = ()) -> NFQI:

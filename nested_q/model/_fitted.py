@@ -90,6 +90,12 @@ class Fitted:
         return f"{draws}, {recursion}, perturbed by {settings['perturbation']}"
 
     @property
+    def discount(self) -> str:
+        """In words; none for a single decision, or for survival."""
+        protocol, gamma = self.schema.protocol, self.settings["gamma"]
+        return "" if protocol.is_single or (protocol.survival and gamma == 1) else f"{gamma:g}"
+
+    @property
     def use_of_time(self) -> str:
         if not (self.clock and self.schema.has_stages):
             return ""
@@ -258,7 +264,7 @@ class Fitted:
         draws, allowed = self.draws(states, groups).cpu().numpy(), self.q.allowed(states, groups)
         if self.leaves:
             allowed = narrow(self.leaves, self.q, states, groups, allowed)
-        usual = self.q.support and self.q.usual_care(states, groups).propensities
+        usual = self.q.usual_care(states, groups).propensities if self.q.support else None
         return Posterior(draws, index, self.method, label_array(self.schema.actions), allowed, usual)
 
     def posterior_chunks(self, states: States) -> Iterator[tuple[slice, Posterior]]:
@@ -298,6 +304,11 @@ class Fitted:
             policy = "the pessimistic policy"
         if self.q.least_propensity is not None:
             policy += " within the support"
-        table.attrs = estimand(policy, self.settings["gamma"], self.settings["horizon"] or math.inf)
+        table.attrs = estimand(
+            policy,
+            self.settings["gamma"],
+            self.settings["horizon"] or math.inf,
+            self.schema.protocol.is_single,
+        )
         table.attrs["interval"] = interval.description
         return table

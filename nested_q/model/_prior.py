@@ -35,8 +35,8 @@ def describe(settings: Mapping[str, Any], fit: Fitted | None) -> list[str]:
             {
                 "state": ", ".join(str(column.name) for column in fit.schema.columns),
                 "actions": str(len(fit.schema.actions)),
-                "gamma": f"{fit.settings['gamma']:g}",
             }
+            | ({"gamma": fit.discount} if fit.discount else {})
             | {
                 "groups" if column.name is None else str(column.name): f"{len(column.levels)} levels, "
                 + (f"background {column.levels[0]}" if column.has_background else "exchangeable")

@@ -207,5 +207,5 @@ def _read(archive: zipfile.ZipFile, device: torch.device, classes: Sequence[type
         clock = Clock(int(parts["column"]), parts["times"], parts["levels"])
     memory = manifest["memory"] and Memory.from_plain(manifest["memory"], schema)
     errors = errors and pd.DataFrame(errors)
-    parts = leaves, clock, memory, manifest["worth"], manifest["bounds"]
-    return Fitted(settings, schema, q, history, errors, trained_on, *parts)
+    others = leaves, clock, memory, manifest["worth"], manifest["bounds"]
+    return Fitted(settings, schema, q, history, errors, trained_on, *others)

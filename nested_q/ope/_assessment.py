@@ -14,14 +14,14 @@ from sklearn.base import clone
 
 from .._utils import tasks
 from .._utils.estimands import estimand
-from .._utils.html import captioned, rounded
+from .._utils.html import captioned
 from .._utils.seeds import drawn
 from ..approximators._checks import check_level, require_number
 from ..model import NFQI
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from ..transitions._time_effects import examined
-from . import _verdict, _warnings
+from . import _curves, _verdict, _warnings
 from ._crossfit import CrossFit, Terms, Valued, subject_folds
 from ._gains import Gain
 from ._policies import PolicyLike, as_function, gamma_of, is_unfitted
@@ -39,8 +39,16 @@ class Assessment:
     """The policy's fit without each fold, repeat after repeat; none for a fixed policy."""
     model: NFQI | None
     """Its fit to all the data, for which the interval holds too."""
-    level: float
+    curves: pd.DataFrame | None
+    """For a `Survival` outcome: the risk by each time under both policies, with pointwise intervals."""
+    risks: pd.DataFrame | None
+    """Likewise, the risks by `until`, with their difference and ratio."""
+    question: _verdict.Question
     _gains: dict[Any, Gain]
+
+    @property
+    def level(self) -> float:
+        return self.question.level
 
     def bounds(self, odds_ratios: Sequence[float] | float = (1.1, 1.25, 1.5, 2)) -> pd.DataFrame:
         """The least and the greatest gain, and an interval around both, under hidden confounding.
@@ -58,18 +66,31 @@ class Assessment:
         return pd.DataFrame(lines, columns=["group", "odds_ratio", "least", "most", "lower", "upper"])
 
     def _caption(self) -> str:
-        return f"{self.verdict.attrs['value']}. The gain has a {100 * self.level:g}% interval"
+        outcome, baseline, level, _ = self.question
+        whose = "the learned policy" if self.models else "the policy"
+        return f"The {outcome.name} under {whose}, against {baseline}, with {100 * level:g}% intervals"
+
+    def _shown(self) -> pd.DataFrame:
+        """In the outcome's own sign."""
+        outcome, lines = self.question.outcome, {}
+        for line in self.verdict.dropna(subset="gain").itertuples():
+            values = [outcome.level(one, line.upper - line.lower) for one in (line.value, line.baseline)]
+            lines[line.Index] = (
+                *values,
+                outcome.difference(line.gain, line.lower, line.upper),
+                f"{line.ess:,.0f}",
+            )
+        figures = pd.DataFrame.from_dict(lines, "index", columns=["value", "baseline", "difference", "ess"])
+        return self.verdict[["group", "verdict", "episodes"]].join(figures).fillna("").set_index("group")
 
     def __repr__(self) -> str:
-        figures = rounded(self.verdict.set_index("group")[_verdict.SHOWN]).to_string(
-            index_names=False, na_rep=""
-        )
         reasons = [f"{line.group}: {line.verdict}. {line.reason}" for line in self.verdict.itertuples()]
-        return "\n\n".join([f"{self._caption()}\n{figures}", *reasons])
+        table = f"{self._caption()}\n{self._shown().to_string(index_names=False)}"
+        return "\n\n".join(filter(None, [table, *reasons, self.question.outcome.caveat]))
 
     def _repr_html_(self) -> str:
         with pd.option_context("display.max_colwidth", None):
-            shown = self.verdict.set_index("group")[[*_verdict.SHOWN, "reason"]]
+            shown = self._shown().assign(reason=self.verdict["reason"].to_numpy())
             return captioned(self._caption(), shown, most_rows=None)
 
 
@@ -87,12 +108,14 @@ def assess(
     level: float = 0.9,
     seed: int | None = 0,
     progress: bool | None = None,
+    randomized: bool | None = None,
 ) -> Assessment:
     """Say for each group whether a policy is better than usual care, by a doubly robust estimate.
 
     Args:
-        policy: As for `evaluate`; or an unfitted model, or a `Policy` of one. That is fitted to all the data,
-            and again without each fold, on which that fit is valued. So is a model that has seen these data.
+        policy: As for `evaluate`, a `Regime` included; or an unfitted model, or a `Policy` of one. That is
+            fitted to all the data, and again without each fold, on which that fit is valued. So is a model
+            that has seen these data.
         against: Another such policy, in place of usual care. The difference is paired by subject.
         behavior: As for `evaluate`.
         learners: A list of scikit-learn estimators to stack in place of the default ones: regressors for Q,
@@ -104,6 +127,8 @@ def assess(
         folds: None takes 3.
         repeats: Of the split into folds. None takes 4 for up to 150 subjects, and 1 for more than 300.
         progress: Show a progress bar on stderr; None shows it on a terminal only.
+        randomized: Whether the actions were assigned at random. None says so if `behavior` gives chances that
+            do not depend on the state.
     """
     require_transitions(data)
     check_level(level)
@@ -113,7 +138,7 @@ def assess(
     gamma = gamma_of(shown[0], data, horizon) if gamma is None else gamma
     policies = [_unseen(one, data) for one in shown]
     tests = subject_folds(data, 3 if folds is None else folds, repeats, seed)
-    crossfit = CrossFit(data, tests, shown, gamma, horizon, seed, behavior, learners)
+    crossfit = CrossFit(data, tests, shown, gamma, horizon, seed, behavior, learners, randomized)
     work: dict[Any, Any] = {"whole": partial(_whole, crossfit, shown, policies, data)}
     work |= {number: partial(_fold, crossfit, policies, number) for number in crossfit.numbers}
     whole, *by_fold = map(tasks.run(work, None, progress).__getitem__, work)
@@ -128,16 +153,29 @@ def assess(
 
 
 def conclude(
-    crossfit: CrossFit, valued: Sequence[Valued], models: list[NFQI], level: float, kind: str = "policies"
+    crossfit: CrossFit,
+    valued: Sequence[Valued],
+    models: list[NFQI],
+    level: float,
+    kind: str = "policies",
+    against: str = "the other policy",
 ) -> Assessment:
     """Of one policy against usual care, or against a second. `models` has the fit to all the data first."""
-    gains, data = crossfit.gains(*valued), crossfit.data
+    gains, data, protocol = crossfit.gains(*valued), crossfit.data, crossfit.data.schema.protocol
     whose = f"the {kind} learned without each of {crossfit.folds} folds" if models else "the policy"
-    baseline = "usual care" if len(valued) == 1 else "the other policy"
-    verdict = _verdict.table(data, gains, crossfit.markov, baseline, level)
-    verdict.attrs = estimand(f"{whose}, less that of {baseline},", crossfit.gamma, crossfit.horizon)
-    by_label = {data.group_labels[code]: gain for code, gain in gains.items()}
-    return Assessment(verdict, crossfit.markov, models[1:], next(iter(models), None), level, by_label)
+    baseline = against if len(valued) > 1 else "random allocation" if crossfit.is_randomized else "usual care"
+    outcome = protocol.outcome(crossfit.gamma, crossfit.horizon)
+    question = _verdict.Question(outcome, baseline, level, crossfit.is_randomized)
+    verdict = _verdict.table(data, gains, crossfit.markov, question)
+    verdict.attrs = estimand(
+        f"{whose}, less that of {baseline},", crossfit.gamma, crossfit.horizon, protocol.is_single
+    )
+    by_label, curves, risks = {data.group_labels[code]: gain for code, gain in gains.items()}, None, None
+    if survival := protocol.follow_up:
+        curves = _curves.curves(survival, by_label, ("the policy", baseline), level)
+        risks = _curves.risks_at_end(survival, by_label, level)
+    model = next(iter(models), None)
+    return Assessment(verdict, crossfit.markov, models[1:], model, curves, risks, question, by_label)
 
 
 def _whole(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -21,9 +21,10 @@ from ..transitions import Transitions
 from ..transitions._episodes import products_before, sampled_rows, steps_of
 from ..transitions._stages import without_stages
 from ..transitions._transitions import splitter, take
-from . import _behavior, _outcomes, _warnings
+from . import _behavior, _choosing, _outcomes, _warnings
 from ._behavior import Behavior
 from ._centring import centred
+from ._design import balance, follows_no_state
 from ._errors_in_q import Fit
 from ._gains import Gain, Pair, Side, instability
 from ._log import choose_horizon, within
@@ -72,6 +73,14 @@ class Valued(NamedTuple):
     """Of the first repeat's folds, for the policy that was learned from all rows."""
 
 
+class Chosen(NamedTuple):
+    terms: list[Terms]
+    by_fold: list[Codes]
+    """(group,) each fold's options."""
+    by_group: dict[int, int]
+    """By all episodes' scores."""
+
+
 class CrossFit:
     """Its folds can be worked apart, and with policies that are chosen in any way."""
 
@@ -85,29 +94,46 @@ class CrossFit:
         seed: int,
         behavior: Any = None,
         learners: Any = None,
+        randomized: bool | None = None,
     ) -> None:
         """`tests` is as `subject_folds` gives it, and `policies` are like those that will be valued."""
         check_gamma(gamma)
         self._given, self.tests, self.folds = data, tests.reshape(-1, len(data)), tests.shape[1]
         self.data, horizon = for_stages(data, [*policies, behavior], horizon)
         self.gamma, self.horizon, self.seed = float(gamma), choose_horizon(self.data, horizon, True), seed
+        if (
+            data.schema.protocol.survival
+            and not data.schema.protocol.is_single
+            and (gamma < 1 or self.horizon <= steps_of(data).max())
+        ):
+            raise ValueError(
+                "A Survival outcome counts all of follow-up, so leave out gamma, and any horizon that is "
+                "shorter than the visits. To look less far ahead, lower until."
+            )
         self._regressors, classifiers = Learners.of(learners)
         self.behavior, own_classifiers = None, _behavior.classifiers_of(behavior)
         if behavior is not None and not own_classifiers:
             log, self.behavior = _behavior.logged_propensities(behavior, self.data)
             _warnings.of_wrong_propensities(log, self.behavior)
+        _warnings.of_regimes(policies, self.data)
+        if randomized is None:
+            randomized = bool(self.behavior and follows_no_state(self.data, self.behavior.propensities))
+        self.is_randomized, self._sides_of = randomized, dict[int, tuple[Valued, Any]]()
         data, horizon, levels, rewards = centred(self.data, self.gamma, self.horizon if gamma else 1)
+        data = _with_later_events(data, horizon)
         kept = self.tests.any(0) & (steps_of(data) < horizon)
-        self._tests, self._levels, self._rewards = self.tests[:, kept], levels[kept], rewards[kept]
+        self.held_out, self._levels, self._rewards = self.tests[:, kept], levels[kept], rewards[kept]
+        """`held_out` is (fold, row), among `rows`."""
         self.groups = np.unique(data.groups[kept]).tolist()
         """The codes of those that are held out."""
         if not self.groups:
             return
         data = within(take(data, kept), horizon)
-        self._asked = replace(data, rewards=self.data.rewards[kept])
+        self.rows = replace(data, rewards=self.data.rewards[kept])
+        """Those that count, as a policy is asked about them."""
         actions = known_actions(self.data, [one for one in policies if not is_unfitted(one)])
         places = np.array([actions.index(label) for label in data.action_labels])
-        data = replace(self._with_history(self._asked), rewards=data.rewards, actions=places[data.actions])
+        data = replace(self._with_history(self.rows), rewards=data.rewards, actions=places[data.actions])
         data = replace(data, schema=replace(data.schema, actions=actions))
         rng, self._sample = np.random.default_rng(seed), sampled_rows(data)
         self._panel = panel = Panel.of(data, self.gamma).with_dropout(classifiers, rng)
@@ -139,13 +165,13 @@ class CrossFit:
 
     def terms(self, number: int, policy: PolicyLike | None) -> Terms:
         """None is usual care."""
-        panel, test, rng = self._panel, self._tests[number], np.random.default_rng([self.seed, number])
+        panel, test, rng = self._panel, self.held_out[number], np.random.default_rng([self.seed, number])
         train = ~test & _thinned(panel.data, rng)
         asked, chances = train | test, np.eye(self._usual.shape[1])[panel.data.actions]
         asked[self._sample] = True
         if policy is not None:
             chances[asked] = in_order(
-                query(policy, take(recalling(policy, self._asked), asked), "policy"), panel.data.action_labels
+                query(policy, take(recalling(policy, self.rows), asked), "policy"), panel.data.action_labels
             )
         members = _outcomes.regress(
             panel[train], panel[test], (chances[train], chances[test]), self._regressors, rng
@@ -156,14 +182,19 @@ class CrossFit:
         """For `Valued.shown`."""
         return [self.terms(number, policy) for number in self.numbers[: self.folds]]
 
-    def _sides(self, terms: Sequence[Terms], repeat: int, *, is_usual: bool = False) -> dict[int, Side]:
-        """By group, from the terms of all folds."""
+    def _joined(self, terms: Sequence[Terms], repeat: int) -> tuple[Array, Fit]:
+        """The (row, action) policy and its Q, each row's from the fold that held it out."""
         folds, panel = slice(repeat * self.folds, (repeat + 1) * self.folds), self._panel
-        terms, order = terms[folds], np.nonzero(self._tests[folds])[1].argsort()
+        terms, order = terms[folds], np.nonzero(self.held_out[folds])[1].argsort()
         policy = np.concatenate([own.policy for own in terms])[order]
         n_members = min(len(own.members) for own in terms)
         members = np.concatenate([own.members[:n_members] for own in terms], 2)[..., order]
-        fit, sides = Fit.of(panel, *_outcomes.stacked(panel, members)), {}
+        return policy, Fit.of(panel, *_outcomes.stacked(panel, members))
+
+    def _sides(self, terms: Sequence[Terms], repeat: int, *, is_usual: bool = False) -> dict[int, Side]:
+        """By group, from the terms of all folds."""
+        (policy, fit), panel, sides = self._joined(terms, repeat), self._panel, {}
+        terms = terms[repeat * self.folds : (repeat + 1) * self.folds]
         usual = (policy, np.ones(len(policy))) if is_usual else (self._usual, self._propensities)
         samples, usual_sample = np.array([own.sample for own in terms]), self._usual[self._sample]
         for group in self.groups:
@@ -189,9 +220,59 @@ class CrossFit:
     def _held_out_and_shown(self, valued: Valued | None) -> tuple[dict[int, Side], dict[int, Side]]:
         if valued is None:
             return self._usual_care, self._usual_care
-        repeats = [self._sides(valued.terms, repeat) for repeat in range(len(valued.terms) // self.folds)]
-        held_out = {group: Side.mean([one[group] for one in repeats]) for group in self.groups}
-        return held_out, self._sides(valued.shown, 0) if valued.shown else held_out
+        if id(valued) not in self._sides_of:
+            repeats = [self._sides(valued.terms, repeat) for repeat in range(len(valued.terms) // self.folds)]
+            held_out = {group: Side.mean([one[group] for one in repeats]) for group in self.groups}
+            self._sides_of[id(valued)] = (
+                valued,
+                (held_out, self._sides(valued.shown, 0) if valued.shown else held_out),
+            )
+        return self._sides_of[id(valued)][1]
+
+    def choose(self, options: Sequence[Valued], pick: Callable[[Array], int], *, by_group: bool) -> Chosen:
+        """Each fold takes the option that the other folds' scores pick.
+
+        Args:
+            pick: From (option, episode) scores to an option.
+        """
+        if not self.groups:
+            return Chosen([], [], {})
+        data, sides = self._panel.data, [self._held_out_and_shown(one)[0] for one in options]
+        of_episode = data.groups[data.starts]
+        scores = np.zeros((len(options), len(of_episode)))
+        for group in self.groups:
+            scores[:, of_episode == group] = [own[group].scores for own in sides]
+
+        def picks(episodes: Flags) -> Codes:
+            found = np.zeros(len(data.group_labels), np.int64)
+            for groups in [[one] for one in self.groups] if by_group else [self.groups]:
+                found[groups] = pick(scores[:, episodes & np.isin(of_episode, groups)])
+            return found
+
+        terms, by_fold = [], [picks(~test[data.starts]) for test in self.held_out]
+        for number, test in enumerate(self.held_out):
+            chosen, given = by_fold[number][data.groups], [one.terms[number] for one in options]
+            n_members, rows, sampled = (
+                min(len(one.members) for one in given),
+                range(test.sum()),
+                range(len(self._sample)),
+            )
+            members = np.array([one.members[:n_members] for one in given])[chosen[test], :, :, rows]
+            policy = np.array([one.policy for one in given])[chosen[test], rows]
+            sample = np.array([one.sample for one in given])[chosen[self._sample], sampled]
+            terms.append(Terms(policy, members.transpose(1, 2, 0), sample))
+        return Chosen(terms, by_fold, {group: int(picks(of_episode >= 0)[group]) for group in self.groups})
+
+    def effects(self, valued: Valued) -> Callable[[Flags, int], tuple[int, Array] | None]:
+        """From some of `rows` and an action, to `_choosing.effect`."""
+        return partial(_choosing.effect, self._panel, self._joined(valued.terms, 0)[1], self._usual)
+
+    def balance(self) -> pd.DataFrame:
+        return (
+            balance(self._panel, self._usual)
+            if self.groups
+            else pd.DataFrame(columns=["column", "before", "after"])
+        )
 
     def gains(self, own: Valued, against: Valued | None = None) -> dict[int, Gain]:
         """By group. Without `against`, the baseline is usual care."""
@@ -217,6 +298,15 @@ class CrossFit:
                 is_constant=is_whole.sum() > 1 and np.ptp(returns[is_whole]) <= 1e-12 * np.abs(returns).max(),
             )
         return gains
+
+
+def _with_later_events(data: Transitions, horizon: int) -> Transitions:
+    """Where the last visits' rewards were moved to an earlier one, their events follow."""
+    if data.events is None or (steps := steps_of(data)).max() < horizon:
+        return data
+    events = np.zeros_like(data.events)
+    np.add.at(events, np.arange(len(data)) - (steps - horizon + 1).clip(0), data.events)
+    return replace(data, events=events)
 
 
 def _settled(behavior: Behavior, rows: Flags, places: Codes, panel: Panel) -> Array | None:

@@ -15,6 +15,7 @@ from .._utils.estimands import estimand
 from .._utils.seeds import drawn
 from ..approximators._checks import check_gamma, check_level, require_choice, require_share
 from ..approximators.base import Approximator
+from ..errors import DataError
 from ..transitions import Transitions
 from ..transitions._checks import require_transitions
 from . import _behavior, _fqe, _warnings
@@ -71,6 +72,10 @@ def evaluate(
         device: Where FQE is fitted.
     """
     require_transitions(data)
+    if data.completions is not None:
+        raise DataError(
+            "Only assess (--verdict) allows for follow-up that is censored between two decisions."
+        )
     function = as_function(policy)
     if is_unfitted(function):
         raise NotFittedError("This model is not fitted yet. Fit it, or let nq.ope.assess fit it on folds.")
@@ -83,6 +88,7 @@ def evaluate(
     log = query_log(function, within(data, steps), steps, float(gamma))
     names = _names(estimators, bool(log.is_open.any()))
     _warnings.of_training_episodes(function, data)
+    _warnings.of_regimes([function], data)
     if horizon is None:
         _warnings.of_short_horizon(within(data, most) if most else data, steps)
     _warnings.of_leak(log)
@@ -104,7 +110,7 @@ def evaluate(
         for name in names
     ).assign(horizon=steps, gamma=float(gamma), behavior="estimated" if logging is None else logging.source)
     table["supported"] = table.pop("supported")
-    table.attrs = estimand("the evaluated policy", gamma, steps)
+    table.attrs = estimand("the evaluated policy", gamma, steps, data.schema.protocol.is_single)
     return table
 
 

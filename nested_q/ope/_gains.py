@@ -50,13 +50,17 @@ class Side(NamedTuple):
     unbalanced: float = 0.0
     """1 if the action could still be predicted after weighting by the propensities."""
     instability: float = 0.0
+    curves: Array | float = 0.0
+    """(episode, cause × time) like the scores, for the risks of a `Survival` outcome."""
 
     @classmethod
     def as_logged(cls, panel: Panel) -> Side:
         """Usual care, where nobody drops out."""
         weights = panel.sizes * products_before(panel.data, panel.discounts)
         nothing = np.zeros(len(panel.data))
-        return cls(panel.totals(weights * panel.data.rewards), weights, nothing, nothing, nothing + 1)
+        curves = 0.0 if panel.data.events is None else panel.totals(weights[:, None] * panel.data.events)
+        scores = panel.totals(weights * panel.data.rewards)
+        return cls(scores, weights, nothing, nothing, nothing + 1, curves=curves)
 
     @classmethod
     def mean(cls, repeats: Sequence[Side]) -> Side:
@@ -163,6 +167,22 @@ class Gain:
 
     def baseline(self, level: float) -> Estimate:
         return self._estimate(lambda _, own: self._once(own.scores + self.sizes * self.levels, level, own))
+
+    def risks(self, outcome: int | None) -> tuple[Array, Array]:
+        """The (policy, cause × time) risks under the two policies, and the (2, 2, cause × time) covariances.
+
+        Args:
+            outcome: The place of a risk that is the outcome itself, and so has the verdict's estimate.
+        """
+        scores, total = np.array([side.curves for side in self.held_out]), self.sizes.sum()
+        if outcome is not None:
+            scores[..., outcome] = [-side.scores - self.sizes * self.levels for side in self.held_out]
+        risks = scores.sum(1) / total
+        by_subject = np.zeros((self.subjects.max() + 1, *risks.shape))
+        np.add.at(by_subject, self.subjects, (scores - risks[:, None] * self.sizes[:, None]).swapaxes(0, 1))
+        n, instability = len(by_subject), max(side.instability for side in self.held_out)
+        products = np.einsum("sat,sbt->abt", by_subject, by_subject)
+        return risks, products * n / max(1, n - 1) * (1 + instability) / total**2
 
     def bound(self, odds_ratio: float, sign: int, level: float) -> Estimate:
         """The least gain under confounding, or with sign −1 the greatest."""

@@ -89,6 +89,8 @@ class Panel:
         return cls(data, gamma, inputs[:, varies], kinds[varies], sizes, (~is_lost).astype(float))
 
     def with_dropout(self, classifiers: Sequence[Any], rng: np.random.Generator) -> Panel:
+        if self.data.completions is not None:
+            return replace(self, completions=self.data.completions)
         if self.completions.all():
             return self
         if "censoring" in dict(self.data.schema.protocol.weight):

@@ -26,6 +26,7 @@ from ..transitions._episodes import steps_of
 from ..transitions._stages import with_stages, without_stages
 from ..transitions._transitions import take
 from ._log import Log
+from ._regimes import Regime
 
 _ROUNDING = 0.005
 """How far from 1 a row's probabilities may add up, for each action: tables often hold two decimals."""
@@ -71,13 +72,13 @@ class Policy:
         return np.concatenate(parts)
 
 
-PolicyLike = NFQI | Callable[[NDArray[Any], NDArray[Any]], ArrayLike]
+PolicyLike = NFQI | Regime | Callable[[NDArray[Any], NDArray[Any]], ArrayLike]
 
 
 def as_function(policy: PolicyLike) -> Callable[..., Any]:
     if not isinstance(policy, NFQI) and not callable(policy):
         raise ValueError(
-            "A policy is a fitted model, or a function from states and groups to (row, action) "
+            "A policy is a fitted model, a Regime, or a function from states and groups to (row, action) "
             f"probabilities, not {type(policy).__name__}."
         )
     return Policy(policy) if isinstance(policy, NFQI) else policy
@@ -114,8 +115,8 @@ def for_stages(
 
 def known_actions(data: Transitions, policies: Sequence[PolicyLike]) -> tuple[Any, ...]:
     """Those of the log, and any others that the policies name."""
-    first = take(data, slice(1))
-    return _union(data.action_labels, *(_ask(policy, first, "policy").columns for policy in policies))
+    first, others = take(data, slice(1)), [one for one in policies if not isinstance(one, Regime)]
+    return _union(data.action_labels, *(_ask(policy, first, "policy").columns for policy in others))
 
 
 def as_table(given: Any, index: pd.Index, actions: tuple[Any, ...], name: str) -> pd.DataFrame:
@@ -169,12 +170,18 @@ def query(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
 
 
 def recalling(policy: PolicyLike, data: Transitions) -> Transitions:
-    """With any columns that its model has found. Call it while the episodes are still whole."""
+    """With the columns that stand for what it recalls. Call it while the episodes are still whole."""
+    if isinstance(policy, Regime):
+        return policy.recalling(data)
     function = as_function(policy)
     return fitted(function.model).recalling(data) if isinstance(function, Policy) else data
 
 
 def _ask(policy: PolicyLike, data: Transitions, name: str) -> pd.DataFrame:
+    if isinstance(policy, Regime):
+        return pd.DataFrame(
+            policy.probabilities(data), data.index, pd.Index(data.action_labels, dtype=object)
+        )
     function, data = as_function(policy), recalling(policy, data)
     states = data.schema.decode(data.states, data.index)
     if not isinstance(function, Policy):

@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
 from .._tables.columns import listed
+from .._tables.outcome import Outcome
 from ..transitions import Transitions
 from ._gains import Gain
 from ._markov import MEANINGFUL
 
-SHOWN = ["verdict", "gain", "lower", "upper", "value", "baseline", "episodes", "ess"]
+_SHOWN = ["verdict", "gain", "lower", "upper", "value", "baseline", "episodes", "ess"]
 _ENDS = ["value_lower", "value_upper", "baseline_lower", "baseline_upper"]
 _COLUMNS = [
     "group",
-    *SHOWN,
+    *_SHOWN,
     "supported",
     "modelled",
     "episodes_needed",
@@ -41,6 +43,21 @@ _MOST_MULTIPLE = 100
 """Of the episodes. A gain that would need more is too ill known for a count to mean anything."""
 
 
+class Question(NamedTuple):
+    outcome: Outcome
+    baseline: str
+    level: float
+    is_randomized: bool
+
+    def figures(self, line: Any) -> str:
+        """Of a line of the table."""
+        value, baseline = (
+            self.outcome.level(one, line.upper - line.lower) for one in (line.value, line.baseline)
+        )
+        difference = self.outcome.difference(line.gain, line.lower, line.upper, self.level)
+        return f"{value} against {baseline} (difference {difference})"
+
+
 def _episodes_needed(gain: Gain, level: float) -> float:
     """To two digits, if the gain is as estimated."""
     (difference, _, upper), episodes = gain.difference(level), len(gain.subjects)
@@ -50,7 +67,9 @@ def _episodes_needed(gain: Gain, level: float) -> float:
     return float(f"{max(episodes * (detectable / difference) ** 2, gain.episodes_for_support):.2g}")
 
 
-def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict[str, Any]:
+def _line(gain: Gain, markov: pd.DataFrame, question: Question) -> dict[str, Any]:
+    outcome, baseline, level, is_randomized = question
+    markov = markov[:0] if is_randomized else markov  # Nothing can confound a trial.
     (difference, lower, upper), own, other = gain.difference(level), gain.value(level), gain.baseline(level)
     line: dict[str, Any] = {"verdict": _UNDECIDED, "gain": difference, "lower": lower, "upper": upper}
     line |= {
@@ -63,7 +82,8 @@ def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict
     # The wider the interval, the less of it the same bias is.
     helping = markov["column"][markov["helps"]]
     confounding = markov["column"][markov["bias"] * math.sqrt(gain.effective_rows) > MEANINGFUL]
-    reasons = [f"The gain over {baseline} is {difference:.3g}, and may be from {lower:.3g} to {upper:.3g}."]
+    figures = question.figures(SimpleNamespace(**line))
+    reasons = [f"The {outcome.name} under the policy, against {baseline}, is {figures}."]
     if gain.is_constant:
         reason = "Every episode has the same total reward, so no effect can show. Check the reward."
         return line | {"supported": False, "reason": reason}
@@ -83,7 +103,7 @@ def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict
         odds_ratio = line["odds_ratio"] = gain.tipping_odds_ratio(level)
         if confounding.empty:
             line["verdict"] = "better" if lower > 0 else "worse"
-        if math.isfinite(odds_ratio):
+        if math.isfinite(odds_ratio) and not is_randomized:
             reasons.append(f"A hidden confounder with an odds ratio of {odds_ratio:.2f} could undo that.")
     if gain.modelled > _NOTABLY_MODELLED:
         reasons.append(
@@ -112,10 +132,10 @@ def _line(gain: Gain, markov: pd.DataFrame, baseline: str, level: float) -> dict
 
 
 def table(
-    data: Transitions, gains: Mapping[int, Gain], markov: pd.DataFrame, baseline: str, level: float
+    data: Transitions, gains: Mapping[int, Gain], markov: pd.DataFrame, question: Question
 ) -> pd.DataFrame:
     lines = [
-        (_line(gains[code], markov, baseline, level) if code in gains else _TOO_FEW)
+        (_line(gains[code], markov, question) if code in gains else _TOO_FEW)
         | {"group": data.group_labels[code], "episodes": np.sum(data.starts & (data.groups == code))}
         for code in np.unique(data.groups).tolist()
     ]

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
-from traceback import walk_stack
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from .._patients.memory import without_found
 from .._tables.columns import listed
 from .._tables.labels import find
 from .._utils.arrays import Array
+from .._utils.messages import outside
 from ..errors import DataError, EvaluationWarning, OverlapWarning
 from ..model._estimator import fitted
 from ..transitions import Transitions
@@ -26,6 +26,7 @@ from ._estimators import Episodes
 from ._log import Log
 from ._misreading import misreading
 from ._policies import Policy, is_unfitted
+from ._regimes import Regime
 
 _ENOUGH_EPISODES = 30
 """The usual rule of thumb for a normal interval on a mean."""
@@ -36,13 +37,7 @@ _UNSUPPORTED = 0.01
 
 
 def warn(message: str, kind: type[Warning] = EvaluationWarning) -> None:
-    """At the line that called the package."""
-    depth = next(
-        n
-        for n, (frame, _) in enumerate(walk_stack(inspect.currentframe()), 1)
-        if frame.f_globals.get("__package__") != __package__
-    )
-    warnings.warn(message, kind, stacklevel=depth)
+    warnings.warn(message, kind, stacklevel=outside())
 
 
 def training_episodes(policy: Any, data: Transitions) -> str:
@@ -63,6 +58,13 @@ def of_training_episodes(policy: Any, data: Transitions) -> None:
             f"{start}, so its value is overstated. Use nq.ope.assess (--verdict on the command line), "
             "or fit on one part of data.split() and evaluate on the other."
         )
+
+
+def of_regimes(policies: Iterable[Any], data: Transitions) -> None:
+    for note in dict.fromkeys(
+        note for one in policies if isinstance(one, Regime) for note in one.changes(data)
+    ):
+        warn(note)
 
 
 def of_leak(log: Log) -> None:

@@ -144,6 +144,19 @@ def _pooled(
     return further, strength * slopes
 
 
+def _scores_without_q(
+    panel: Panel, inputs: Array, steps: list[_Step], weights: Array, further: Array, outcomes: Array
+) -> Array:
+    """(episode,) for other (row,) outcomes than the rewards. The weights' own regression stands in for Q."""
+    firsts, outcomes = panel.sizes * panel.data.starts, outcomes.astype(float)
+    known = panel.sizes * panel.completions
+    by_step = np.bincount(panel.steps, known * outcomes) / np.bincount(panel.steps, known).clip(1e-300)
+    centred = (outcomes - by_step[panel.steps]) * (known > 0)
+    scores = _backwards(panel, inputs, steps, outcomes) + further * centred
+    total = (weights - further) @ outcomes + further @ centred
+    return panel.totals(scores + firsts * (total - scores.sum()) / firsts.sum())
+
+
 def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
     """For the rows of one group."""
     firsts, noise, persistence = panel.sizes * panel.data.starts, fit.noise, min(panel.length, _PERSISTENCE)
@@ -160,6 +173,11 @@ def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
 
     scores = firsts * fit.values + _backwards(panel, inputs, steps, fit.residuals) + further * fit.residuals
     scores += firsts * (firsts @ fit.values + weights @ fit.residuals - scores.sum()) / firsts.sum()
+    curves: Array | float = 0.0
+    if (events := panel.data.events) is not None:
+        curves = np.column_stack(
+            [_scores_without_q(panel, inputs, steps, weights, further, own) for own in events.T]
+        )
     left_by_steps = noise[[rows[0] for rows in panel.by_step], None] * [step.leftover for step in steps]
     unseen = fit.reach * np.max((noise * flow) @ rarities.unseen)
     doubts = np.r_[leftover, _LASTING * left_by_steps.sum(0), unseen, faded @ fit.residuals]
@@ -178,4 +196,5 @@ def weigh(panel: Panel, choices: Choices, fit: Fit) -> Side:
         unsupported=float(np.clip(decisions @ (choices.policy * is_new).sum(1), 0, 1)),
         modelled=float(np.max(decisions @ rarities.unseen).clip(0, 1)),
         unbalanced=float(unbalanced.size > 0),
+        curves=curves,
     )

@@ -196,7 +196,7 @@ class Posterior(Draws):
 
     def defers(self, level: float = 0.9) -> Flags:
         """For each state, whether the rule "lcb" leaves the decision to usual care."""
-        return ~self._sure_gains(self._baseline(None), level).any(1)
+        return self._sure_gains(self._baseline(None), level).sum(1) == 0
 
     def probabilities(self, rule: str = "mean", *, level: float = 0.9, usual: Any = None) -> Array:
         """(state, action) the chance that `recommend` gives each action."""

@@ -14,7 +14,7 @@ def arguments(schema: Schema) -> dict[str, Any]:
     lags: dict[Hashable, list[int | str]] = {}
     for name, history in protocol.lags:
         lags.setdefault(name, []).append(history)
-    plain = ("time", "reward", "terminal", "last_rows", "subject", "date_format", "time_unit", "minimize")
+    plain = ("time", "terminal", "last_rows", "subject", "date_format", "time_unit", "minimize")
     missing = {column.name: column.missing for column in own} | {protocol.reward: protocol.missing_rewards}
     return {
         "episode": list(protocol.episode),
@@ -23,6 +23,7 @@ def arguments(schema: Schema) -> dict[str, Any]:
         "group": schema.grouping.names,
         "background": {c.name: c.levels[0] for c in groups if c.has_background and c.name is not None},
         **{name: getattr(protocol, name) for name in plain},
+        "reward": protocol.follow_up or protocol.reward,
         "next_state": list(protocol.next_state),
         "categorical": [column.name for column in own if column.levels is not None],
         "impute": "carry" if protocol.carries else "median" if own[0].fill is not None else None,

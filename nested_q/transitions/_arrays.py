@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .._tables.frames import aligned, as_pandas, has_index, positions
+from .._utils.messages import outside
 from ..errors import DataError, DataWarning
 from ._roles import check_width
 
@@ -63,7 +64,7 @@ def _in_order(values: Any, index: pd.Index, name: str) -> Any:
             f"The index of {name} holds other rows than that of the states, so they are matched by position. "
             "If that is meant, give an array.",
             DataWarning,
-            stacklevel=5,
+            stacklevel=outside(),
         )
     return values
 

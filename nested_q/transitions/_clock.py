@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .._utils.arrays import Array, Codes
+from .._utils.arrays import Array, Codes, commonest
 from ._episodes import discounts_of
 from ._plans import lengths_are_planned
 from ._stages import with_stages
-from ._time_effects import ENDING, commonest, covariates, examined, own_clock
+from ._time_effects import ENDING, covariates, examined, own_clock
 from ._transitions import Transitions, take
 
 FEWEST_SUBJECTS = 5

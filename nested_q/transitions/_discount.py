@@ -17,7 +17,7 @@ _STANDS_OUT = 2.0
 
 def default_gamma(data: Transitions, horizon: int | None = None) -> float:
     """1 where the study has an end. Discounting there would reward whatever brings the outcome sooner."""
-    if horizon is not None:
+    if horizon is not None or data.schema.protocol.survival:
         return 1.0
     try:
         check_data(data, gamma=1)

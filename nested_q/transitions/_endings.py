@@ -11,6 +11,7 @@ import pandas as pd
 
 from .._tables.columns import listed, numbers, refuse
 from .._utils.arrays import Array, Codes, Flags
+from .._utils.messages import outside
 from ..errors import DataError, DataWarning
 from ._codes import likely_codes_in_rewards, refuse_codes
 from ._roles import Roles
@@ -113,7 +114,7 @@ class Endings:
                 "that are not marked as terminal. They count as terminal, since that outcome would be lost. "
                 "To confirm or undo this, give last_rows='terminal' or 'truncated' (--last-rows).",
                 DataWarning,
-                stacklevel=4,
+                stacklevel=outside(),
             )
         return rewards, self.marked | ends, kept
 
@@ -141,7 +142,7 @@ class Endings:
                 "is left out, and only gives any row before it its next state. If a blank stands for an "
                 "outcome, such as death, give that a reward and mark the row as terminal.",
                 DataWarning,
-                stacklevel=5,
+                stacklevel=outside(),
             )
         return ~is_lost
 

@@ -29,8 +29,6 @@ from ._suspects import warn_of_groups_apart
 
 def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
     """The fields of `Transitions`."""
-    if not len(frame):
-        raise DataError("The table has no rows.")
     roles.check(frame)
     keys, kinds = pick_each(frame, roles.episode, "episode"), _weights.as_kinds(roles.weight, frame)
     episodes, key_names = episode_codes(keys), listed(key.name for key in keys)
@@ -119,6 +117,7 @@ def arrays(frame: pd.DataFrame, roles: Roles) -> dict[str, Any]:
         "index": frame.index,
         "positions": order,
         "elapsed": elapsed,
+        "times": frame[roles.time].to_numpy(),
     }
     fields = {
         "schema": schema,

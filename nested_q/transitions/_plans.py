@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy.stats import binom, chi2
 
-from ._time_effects import commonest, covariates, linear_residuals, own_clock
+from .._utils.arrays import commonest
+from ._time_effects import covariates, linear_residuals, own_clock
 from ._transitions import Transitions, take
 
 _BY_CHANCE = 1e-3

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from .._tables.columns import as_list, pick, pick_each, plain
+from .._tables.outcome import Survival
 from .._tables.spelling import blanked, without_markers
 from ..errors import DataError
 
@@ -34,7 +35,7 @@ class Roles:
     time: Hashable
     state: list[Hashable]
     action: Any
-    reward: Hashable
+    reward: Any
     group: Any
     background: Any
     terminal: Hashable | None
@@ -58,7 +59,8 @@ class Roles:
         """Codes that are given for no column in particular are those of the state and the reward."""
         if isinstance(self.missing, Mapping):
             return plain(tuple(as_list(self.missing.get(name, ()))))
-        return plain(tuple(as_list(self.missing))) if name in (*self.state, self.reward) else ()
+        outcome = self.reward.time if isinstance(self.reward, Survival) else self.reward
+        return plain(tuple(as_list(self.missing))) if name in (*self.state, outcome) else ()
 
     def cells(self, frame: pd.DataFrame, name: Hashable) -> pd.Series:
         return without_markers(blanked(pick(frame, name), self.missing_in(name)))

@@ -17,6 +17,7 @@ from .._tables.history import RECALLING, Lags, as_lags, history_columns, recalle
 from .._tables.protocol import Course
 from .._tables.state import StateColumn
 from .._utils.arrays import Array, Codes, Flags
+from .._utils.messages import outside
 from ..errors import DataError, DataWarning
 from ._codes import likely_codes, refuse_codes
 from ._roles import Roles, check_width
@@ -136,7 +137,7 @@ class Reader:
                 "available, a next state needs a next row. Add that row, with a blank reward, and leave out "
                 "next_state.",
                 DataWarning,
-                stacklevel=5,
+                stacklevel=outside(),
             )
         for position, column in enumerate(own):
             values = column.parse(cells[column.name][known], self.groups[known])

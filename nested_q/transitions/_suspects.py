@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes, Flags
+from .._utils.messages import outside
 from ..errors import DataWarning
 
 _TAIL = 0.1
@@ -61,5 +62,5 @@ def warn_of_groups_apart(schema: Schema, states: Array, groups: Codes, episodes:
             "extrapolation. If the scales differ, as two drugs' doses do, give "
             f"scale_within_groups={list(apart)!r} (--scale-within-groups {','.join(map(str, apart))}).",
             DataWarning,
-            stacklevel=4,
+            stacklevel=outside(),
         )

@@ -15,7 +15,7 @@ from scipy.stats import norm, rankdata
 from sklearn.ensemble import ExtraTreesRegressor
 
 from .._tables.schema import Scaler
-from .._utils.arrays import Array, Codes, Flags
+from .._utils.arrays import Array, Codes, Flags, commonest
 from ._transitions import Transitions, take
 
 ACTION, REWARD, ENDING = "the action", "the reward", "the ending"
@@ -24,8 +24,6 @@ _LEVEL = 0.001
 _MOST_ROWS = 8000
 """They show a partial correlation of about 0.05. A smaller one may be the regressions' own error."""
 _BANDS = 12
-_MOST_INDICATED = 16
-"""Groups or actions that get an input of their own: the commonest."""
 _DETERMINED = 1e-4
 """The share of its variance below which a residual is taken for rounding error."""
 
@@ -50,11 +48,6 @@ def examined(data: Transitions) -> Transitions:
         return data
     protocol = replace(data.schema.protocol, time_predicts=_findings(data))
     return replace(data, schema=replace(data.schema, protocol=protocol))
-
-
-def commonest(codes: Codes) -> Array:
-    """(row, code) indicators."""
-    return (codes[:, None] == np.argsort(-np.bincount(codes), kind="stable")[:_MOST_INDICATED]).astype(float)
 
 
 def covariates(data: Transitions, without: int | None) -> Array:

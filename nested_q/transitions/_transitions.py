@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._tables.columns import as_list, listed, refuse
 from .._tables.frames import as_frame
+from .._tables.outcome import Survival
 from .._tables.schema import Schema
 from .._utils.arrays import Array, Codes, Flags
 from .._utils.html import captioned
-from . import _arrays, _long
+from . import _arrays, _study
 from ._roles import Roles
 from ._splits import Splitter
 
@@ -56,17 +57,27 @@ class Transitions:
     """The time until the next decision, in `time_unit`."""
     chances: NDArray[np.void] | None = None
     """The table's columns that could hold propensities, by name, for `behavior=` to name one."""
+    times: NDArray[Any] | None = None
+    """As the table has them."""
+    # The rest are for a `Survival` outcome.
+    completions: Array | None = None
+    """0 where follow-up is censored before the next decision, and else 1 over the chance that it is not."""
+    events: NDArray[np.float32] | None = None
+    """(row, cause × time) whether the event came after this decision and by each time of a curve. In the
+    last decisions these and the rewards are estimates, which allow for censoring."""
+    fates: Codes | None = None
+    """How each row's stretch of follow-up ended."""
 
     @classmethod
     def from_frame(
         cls,
         frame: IntoFrame,
         *,
-        episode: Hashable | Sequence[Hashable],
-        time: Hashable,
+        episode: Hashable | Sequence[Hashable] | None = None,
+        time: Hashable | None = None,
         state: Sequence[Hashable] | str,
         action: Hashable | Sequence[Hashable],
-        reward: Hashable,
+        reward: Hashable | Survival,
         group: Hashable | Sequence[Hashable] | None = None,
         background: Any = None,
         terminal: Hashable | None = None,
@@ -94,9 +105,11 @@ class Transitions:
 
         Args:
             episode, time: Together they identify a row; time orders an episode, whose key may be a list.
+                A table with one row for each patient needs neither.
             state: What was known before the action. Words and booleans are categories.
             action: The decision. With several columns it is their combination, labelled by a tuple.
             reward: What followed it. A dropout's last row may go without; so may all rows but the last.
+                Or a `Survival`, for a censored time to an event.
             group: The group column. With several, each level of each has a term of its own, and a group
                 is their combination, labelled by a tuple.
             background: The level that the others borrow from. Without one, the levels are exchangeable.
@@ -152,7 +165,7 @@ class Transitions:
             actions=actions,
             available=available,
         )
-        arrays = _long.arrays(table := as_frame(frame), roles)
+        arrays = _study.arrays(table := as_frame(frame), roles)
         return cls(**arrays, chances=_chances(table, arrays["positions"]))
 
     @classmethod

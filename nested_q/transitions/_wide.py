@@ -14,6 +14,7 @@ from .._tables.frames import as_frame
 from .._tables.spelling import as_numbers, blanked, without_markers
 from .._tables.state import holds_categories
 from .._utils.arrays import Array, Codes, Flags
+from .._utils.messages import outside
 from ..approximators._checks import require_choice
 from ..errors import DataError, DataWarning
 from ._codes import likely_codes, refuse_codes
@@ -139,5 +140,5 @@ def _check_dropouts(wide: pd.DataFrame, given: dict[int, pd.Series], blanks: Fla
         "episodes are truncated. If a blank stands for an outcome, such as death, fill it in. "
         "blank='dropout' (--blank dropout) silences this.",
         DataWarning,
-        stacklevel=4,
+        stacklevel=outside(),
     )
