@@ -31,7 +31,7 @@ def _line(logits: Tensor) -> tuple[Tensor, Tensor]:
 def _in_logits(design: Design) -> Design:
     """With the priors' unit at one logit, whatever the noise. Twicing only spreads the draws: undoing the
     mean's shrinkage would drive most risks to nothing where events are few."""
-    return replace(design, effect_size=1.0, twicing=design.twicing - 1)
+    return replace(design, bounds=None, effect_size=1.0, twicing=design.twicing - 1)
 
 
 class Logistic(Approximator):

@@ -61,8 +61,8 @@ class Design:
     """
     shared: bool = True
     """False when the targets are what a frozen shared function left over: then g_0 = 0."""
-    effect_size: float | None = None
-    """A large effect, in the targets' units, which the default priors follow. None is the targets' spread."""
+    bounds: tuple[float, float] | None = None
+    """The range that the targets are clipped to, where the user has stated one."""
     precision: torch.dtype = torch.float64
     """Of the targets of `refit` and the inputs of `bind`."""
     action_columns: tuple[ActionColumn, ...] = ()
@@ -75,6 +75,8 @@ class Design:
     """How the inputs were made from the user's columns, if they were."""
     subjects: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     """(row,) codes; by default the clusters. What a class keeps must summarize at least five subjects."""
+    effect_size: float | None = None
+    """A large effect, in the targets' units, which the default priors follow. None is the targets' spread."""
 
     def __post_init__(self) -> None:
         if not len(self.subjects):

@@ -1,6 +1,9 @@
-"""python -m benchmarks.analysis [WEEKLY_CSV]"""
+"""python -m benchmarks.analysis STUDY [--beside COMMIT]"""
 
-import resource
+import os
+import shutil
+import subprocess
+import sys
 import time
 import warnings
 from pathlib import Path
@@ -11,31 +14,59 @@ import pandas as pd
 
 import nested_q as nq
 
-from . import opioid
+from . import opioid, trials
 from .clinical_problems import PROBLEMS
+from .processes import peak_gigabytes
 
-_ROWS, _EPISODES = 200_000, 23_000
+_SEED = 1000
 
 
-def _large_log() -> nq.Transitions:
-    log = PROBLEMS["clusters"].log(_EPISODES, 1000)
-    chosen = log.groupby("episode").size().sample(frac=1, random_state=0).cumsum() <= _ROWS
-    return PROBLEMS["clusters"].transitions(log[log["episode"].map(chosen)], structured=True)
+def _study(name: str) -> tuple[nq.Transitions, dict]:
+    if name == "trial":
+        log = trials.Stages(((0.2, 0.5), (0.0, -0.8))).log(150, _SEED)
+        return nq.Transitions.from_frame(log, state=trials.Stages.STATE, **trials.COLUMNS), {"horizon": 2}
+    if not name.isdigit():
+        return opioid.transitions(pd.read_csv(name)), {"gamma": 0.9}
+    problem = PROBLEMS["clusters"]
+    log = problem.log(int(name) // 8, _SEED)  # An episode has about nine rows.
+    chosen = log.groupby("episode").size().sample(frac=1, random_state=0).cumsum() <= int(name)
+    return problem.transitions(log[log["episode"].map(chosen)], structured=True), {"gamma": problem.gamma}
+
+
+def _as_of(commit: str, name: str) -> None:
+    """This benchmark, on that commit's package in the installed layout."""
+    with TemporaryDirectory() as folder:
+        packed = subprocess.check_output(["git", "archive", commit, "nested_q", "approximators", "envs"])
+        subprocess.run(["tar", "-xC", folder], input=packed, check=True)
+        for package in ("approximators", "envs"):
+            shutil.move(Path(folder, package), Path(folder, "nested_q"))
+        command = [sys.executable, "-P", "-m", "benchmarks.analysis", name]
+        paths = os.pathsep.join([folder, str(Path(__file__).parents[1])])
+        click.echo(f"At {commit}: ", nl=False)
+        subprocess.run(command, env=os.environ | {"PYTHONPATH": paths}, check=True)
 
 
 @click.command()
-@click.argument("table", required=False, type=click.Path(exists=True, path_type=Path))
-def main(table: Path | None) -> None:
-    """The CPU time and peak memory of an analysis with its page: of the opioid table, or a large log."""
+@click.argument("study")
+@click.option("--beside", metavar="COMMIT", help="Also measure that commit, in a process of its own.")
+@click.option("--jobs", default=1, help="With more than one, read the wall time.")
+def main(study: str, beside: str | None, jobs: int) -> None:
+    """The time and peak memory of `analyze` with its page.
+
+    STUDY is `trial`, with 150 patients in two stages; a number of rows of the clusters problem; or the path
+    of the opioid table.
+    """
     warnings.simplefilter("ignore")
-    data = _large_log() if table is None else opioid.transitions(pd.read_csv(table))
-    start, gamma = time.process_time(), PROBLEMS["clusters"].gamma if table is None else 0.9
+    data, settings = _study(study)
+    cpu, wall = time.process_time(), time.perf_counter()
     with TemporaryDirectory() as folder:
-        (result := nq.analyze(data, gamma=gamma, device="cpu")).report(Path(folder) / "page.html")
-    seconds, peak = time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        nq.analyze(data, device="cpu", n_jobs=jobs, **settings).report(Path(folder) / "page.html")
     click.echo(
-        f"{result}\n\n{len(data):,} rows of {data.states.shape[1]} columns: {seconds:.0f} s, {peak:.1f} GB"
+        f"{len(data):,} rows: {time.process_time() - cpu:.0f} CPU-seconds, "
+        f"{time.perf_counter() - wall:.0f} s in all, {peak_gigabytes():.1f} GB"
     )
+    if beside:
+        _as_of(beside, study)
 
 
 if __name__ == "__main__":

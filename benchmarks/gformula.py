@@ -88,7 +88,7 @@ def theirs(log: pd.DataFrame) -> list[str]:
     with contextlib.redirect_stdout(io.StringIO()):
         peer.fit()
     table = peer.summary_dict["gformula_results"]
-    return [f"{risk:.3f}" for risk in table.filter(like="g-formula risk").iloc[-3:, 0]]
+    return [f"{risk:.3f}" for risk in table.iloc[-3:, 3]]
 
 
 @click.command()

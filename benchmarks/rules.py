@@ -8,7 +8,7 @@ import pandas as pd
 
 import nested_q as nq
 from nested_q._studies.resumable import run
-from nested_q.model._estimator import as_rule
+from nested_q.model._estimator import as_rules
 
 from .clinical_problems import GROUPS, PROBLEMS
 from .study import study_command
@@ -22,7 +22,7 @@ def trial(name: str, seed: int) -> dict:
     problem, lines = PROBLEMS[name], []
     data = problem.transitions(problem.log(_EPISODES[name], seed), structured=True)
     model = nq.choose_model(data, gamma=problem.gamma, seed=seed, device="cpu").model
-    rule = as_rule(model, data, 3)
+    [rule] = as_rules(model, data, [3])
     gains, leaves = [problem.value(one) - problem.habit_value for one in (model, rule)], rule.leaves()
     for group in GROUPS:
         own = leaves[leaves["group"] == group]

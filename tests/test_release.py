@@ -12,7 +12,7 @@ from surface import arguments, commands, members
 from nested_q.cli import main
 
 RELEASES = {path.stem: json.loads(path.read_text()) for path in ROOT.glob("tests/fixtures/surface/*.json")}
-NEW_DEFAULTS, REPLACED = {"gamma", "--gamma", "rule_depth"}, {"nested_q.Choice.lead"}
+NEW_DEFAULTS, REPLACED = {"gamma", "--gamma", "rule_depth", "--jobs"}, {"nested_q.Choice.lead"}
 """CHANGELOG.md gives the upgrade step for each."""
 
 

@@ -19,7 +19,7 @@ from ..comparison._choice import stacked
 from ..comparison._rules import different_rules
 from ..model import NFQI
 from ..model._checkpoint import Checkpoint
-from ..model._estimator import as_rule, fitted
+from ..model._estimator import as_rules, fitted
 from ..ope import Policy
 from ..ope._assessment import conclude
 from ..ope._choosing import best, first_as_good
@@ -37,15 +37,12 @@ def _whole(
     candidates: Candidates, found: Comparison | str, crossfit: CrossFit, data: Transitions, level: float
 ) -> tuple[Any, ...]:
     choice = stacked(candidates.models, data, found, progress=False)
+    rules = as_rules(choice.model, data, range(candidates.rule_depth + 1))
     try:
         groups: Any = different_rules(choice.model, data, level=level)
     except ValueError as error:
         groups = str(error)
-    return choice, _rules(choice.model, data, candidates.rule_depth), groups, crossfit.shown(choice.model)
-
-
-def _rules(model: NFQI, data: Transitions, deepest: int) -> list[NFQI]:
-    return [as_rule(model, data, depth) for depth in range(deepest + 1)]
+    return choice, rules, groups, crossfit.shown(choice.model)
 
 
 def _fold(
@@ -54,7 +51,7 @@ def _fold(
     """The model, its rule of each depth, and the terms of them all."""
     train = crossfit.training_part(number)
     model = stacked(candidates.models, train, found, crossfit.held_out_subjects(number), progress=False).model
-    rules, terms = _rules(model, train, candidates.rule_depth), [crossfit.terms(number, model)]
+    rules, terms = as_rules(model, train, range(candidates.rule_depth + 1)), [crossfit.terms(number, model)]
     for depth, rule in enumerate(rules):
         is_same = depth and _trees(rule) == _trees(rules[depth - 1])
         terms.append(terms[-1] if is_same else crossfit.terms(number, rule))
@@ -172,8 +169,8 @@ def analyze(
     described = asked | pool.settings | {"device": first.device, "models": pool.models}
     described["behavior"] = joblib.hash(crossfit.behavior.propensities if crossfit.behavior else behavior)
     saved = None if checkpoint is None else Checkpoint(checkpoint, described, data)
-    comparing = {"comparison": partial(pool.compare, data, crossfit, level, n_jobs)}
-    comparison = tasks.run(comparing, None, progress, saved)["comparison"].result
+    comparing = partial(pool.compare, data, crossfit, level, n_jobs, progress)
+    comparison = tasks.once("comparison", comparing, saved).result
     work: dict[Any, Callable[[], Any]] = {
         "whole": partial(_whole, pool, comparison, crossfit, data, level),
         **{number: partial(_fold, pool, comparison, crossfit, number) for number in crossfit.numbers},

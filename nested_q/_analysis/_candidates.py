@@ -86,7 +86,7 @@ class Candidates:
         return cls(models, settings, rule_depth)
 
     def compare(
-        self, data: Transitions, crossfit: CrossFit, level: float, n_jobs: int | None
+        self, data: Transitions, crossfit: CrossFit, level: float, n_jobs: int | None, progress: bool | None
     ) -> Comparison | str:
         """On the verdict's folds, unless it takes a sample or those leave a group out."""
         tests, seed = crossfit.tests[: crossfit.folds], crossfit.seed
@@ -95,8 +95,10 @@ class Candidates:
             "seed": seed,
             "horizon": crossfit.horizon,
             "n_jobs": n_jobs,
+            "progress": progress,
         }
         if len(data) <= MOST_ROWS and tests.any(0).all():
             return judged(self.models, lambda quick: on_folds(quick, data, tests, crossfit, **options))
-        options |= {"folds": len(tests), "progress": False}
-        return judged(self.models, lambda quick: compare(quick, sample(data, seed), **options))
+        return judged(
+            self.models, lambda quick: compare(quick, sample(data, seed), folds=len(tests), **options)
+        )

@@ -86,7 +86,8 @@ def build_problem(
     rows = rows[order]
     # How many steps a change takes to fade under the logged policy, whose episodes may end early.
     logged_horizon = 1 / max(1 - float(rows.discounts(setup.gamma).mean()), 1 / setup.horizon)
-    design = replace(rows.design(phase, offset), precision=precision, horizon=logged_horizon)
+    bounds = setup.q_range if phase.shared else None
+    design = replace(rows.design(phase, offset), bounds=bounds, precision=precision, horizon=logged_horizon)
     kept, of_row = _distinct_next_states(rows)
     fitted_as, groups, states = rows.fitted_as(phase)[kept], rows.groups[kept], rows.next_states[kept]
 

@@ -151,12 +151,17 @@ class QFunction:
             permitted[rows] &= stage.supported[groups[rows]]
         return permitted
 
-    def allowed(self, states: Array, groups: Codes, among: Flags | bool = True) -> Flags:
-        """(state, action): the permitted actions that keep to the support, where that is asked for."""
+    def allowed(
+        self, states: Array, groups: Codes, among: Flags | bool = True, care: UsualCare | None = None
+    ) -> Flags:
+        """(state, action): the permitted actions that keep to the support, where that is asked for.
+
+        A caller that has `usual_care` at these states gives it as `care`.
+        """
         permitted = self.permitted(states, groups) & among
-        return (
-            permitted if self.least_propensity is None else self.usual_care(states, groups).narrow(permitted)
-        )
+        if self.least_propensity is None:
+            return permitted
+        return (care or self.usual_care(states, groups)).narrow(permitted)
 
     def parameters(self, actions: Sequence[Any]) -> dict[str, dict[str, Parameter]]:
         """Of all phases, by ArviZ group, under the given labels."""

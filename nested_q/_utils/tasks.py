@@ -53,6 +53,16 @@ def run(
     return done
 
 
+def once(name: Any, task: Callable[[], Any], saved: Any = None) -> Done:
+    """Like `run`, for one task that is parallel itself, and so must stay in this process."""
+    done: dict[Any, Done] = (saved and saved.read()) or {}
+    if name not in done:
+        done[name] = recorded(task)
+        if saved:
+            saved.write(done)
+    return done[name]
+
+
 def distinct(whole: Iterable[Note], of_folds: Iterable[Note]) -> list[Note]:
     """Of those that differ only in their numbers, the first."""
     notes: dict[str, Note] = {}

@@ -223,8 +223,8 @@ jobs_options = with_options(
     click.option(
         "--jobs",
         type=click.IntRange(1),
-        default=2,
-        callback=lambda context, _option, jobs: -1 if "on_cluster" in context.meta else jobs,
+        show_default="all cores",
+        callback=lambda context, _option, jobs: -1 if "on_cluster" in context.meta else jobs or -1,
         help="Fits to run at once on this machine.",
     ),
     click.option(

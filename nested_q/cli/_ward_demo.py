@@ -60,5 +60,5 @@ def _beside_exact_gains(result: Analysis) -> str:
 
 def run(seed: int, report: Path) -> None:
     say("A simulated sepsis ward: 1,000 stays, a fifth diabetic. Discharge pays 1, and death −1.\n")
-    result = analyze(simulate(seed), gamma=NestedWard.GAMMA, seed=seed, n_jobs=2)
+    result = analyze(simulate(seed), gamma=NestedWard.GAMMA, seed=seed, n_jobs=-1)
     deliver((report, result.report), text=lambda: _beside_exact_gains(result))

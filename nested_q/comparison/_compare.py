@@ -273,7 +273,8 @@ def _run(
 ) -> dict[str, list[Outcome]]:
     done: dict[tuple[str, int], Outcome] = {}
     every_task = list(product(models, range(len(parts))))
-    bar = tqdm(total=len(every_task), leave=False, disable=None if progress is None else not progress)
+    hidden = None if progress is None else not progress
+    bar = tqdm(desc="Comparing", total=len(every_task), leave=False, disable=hidden)
     with bar, warnings.catch_warnings():
         # joblib replaces a worker whose memory has grown, which loses nothing.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs")

@@ -160,7 +160,9 @@ class Stacking(Series):
 class Deferring(Series):
     """Without a clear gain, it fits again with only the commonest actions.
 
-    Each group then keeps as close to usual care as it can without being rated below it.
+    Each group then keeps as close to usual care as it can without being rated below it. A fit
+    whose Q counts on rare actions later cannot just be narrowed: on two of 23 generated problems, that lost
+    over half a standard deviation of the return.
     """
 
     def __init__(self, settings: Settings, data: Transitions, clock: Clock | None) -> None:
@@ -185,9 +187,12 @@ class Deferring(Series):
             )
         if not (self._ratios and is_moved.any()):
             return None
+        support = replace(support, least_ratios=np.where(is_moved, self._ratios.pop(0), support.least_ratios))
+        if not _gain.counts_on_others(self.q, support, self._data, self._settings["gamma"]):
+            self.q.support = support
+            return self._after(finished)
         for record in self.history:
             record["chosen"] = False
-        support = replace(support, least_ratios=np.where(is_moved, self._ratios.pop(0), support.least_ratios))
         self.cautions, self._latest = [], _one_fit(self._settings, self._data, self._clock, support)
         return self._latest
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -59,9 +60,9 @@ class _Options(NamedTuple):
         return np.where(self.allowed[np.arange(len(self.q)), named], named, self.otherwise)
 
 
-def _tree_for_its_own_visits(
-    fit: Fitted, data: Transitions, here: _Options, group: int, depth: int, log: Log
-) -> Tree:
+def _trees_for_their_own_visits(
+    fit: Fitted, data: Transitions, here: _Options, group: int, depths: Sequence[int], log: Log
+) -> list[Tree]:
     """A tree's loss is that of its actions, summed over the states that it leads to. A small one that recurs
     can cost all the gain, so the search is repeated with the visits of the trees so far.
 
@@ -75,53 +76,63 @@ def _tree_for_its_own_visits(
     start = (weights[data.starts] / weights[data.starts].sum())[:, None]
     steps = math.ceil(_HORIZONS * effective_horizon(data, gamma))
     discounts = discounts_of(data, gamma)[continues]
-    shares, found = np.r_[weights[data.starts], weights[continues]], []
-    shares /= shares.sum()
-    for _ in range(_ROUNDS):
-        tree = best_tree(fit.schema.columns, there.states, -losses * shares[:, None], depth, log)
-        named = np.zeros(len(shares), int)
-        for path, action in tree:
-            named[Leaf(group, 0, path, action).holds(there.states)] = action
-        counts = visits(start, places[len(data) :], there.taken(named), logged, discounts, steps).counts[:, 0]
-        found.append((counts @ losses[np.arange(len(named)), named], tree))
-        shares = (1 - _NEW_SHARE) * shares + _NEW_SHARE * counts / counts.sum()
-    return min(found, key=lambda one: one[0])[1]
+    first_shares = np.r_[weights[data.starts], weights[continues]]
+
+    def searches(depth: int) -> Iterator[tuple[float, Tree]]:
+        shares = first_shares / first_shares.sum()
+        for _ in range(_ROUNDS):
+            tree = best_tree(fit.schema.columns, there.states, -losses * shares[:, None], depth, log)
+            named = np.zeros(len(shares), int)
+            for path, action in tree:
+                named[Leaf(group, 0, path, action).holds(there.states)] = action
+            reached = visits(start, places[len(data) :], there.taken(named), logged, discounts, steps)
+            counts = reached.counts[:, 0]
+            yield counts @ losses[np.arange(len(named)), named], tree
+            shares = (1 - _NEW_SHARE) * shares + _NEW_SHARE * counts / counts.sum()
+
+    return [min(searches(depth), key=lambda one: one[0])[1] for depth in depths]
 
 
-def _leaves(fit: Fitted, data: Transitions, group: int, stage: int, depth: int, log: Log) -> Iterator[Leaf]:
+def _leaves(
+    fit: Fitted, data: Transitions, group: int, stage: int, depths: Sequence[int], log: Log
+) -> list[list[Leaf]]:
+    """For each depth. All share the predictions of Q, which cost more than the searches."""
     states, groups, weights = data.states, np.full(len(data), group), weights_of(data)
     here, gamma = _Options.at(fit, states, group), fit.settings["gamma"]
-    if (
-        stage
-        or not gamma
-        or not (data.usable & ~data.terminals).any()
-        or (gamma == 1 and not data.terminals.any())
-    ):
-        tree = best_tree(fit.schema.columns, states, -here.losses * weights[:, None], depth, log)
+    looks_ahead = gamma and (data.usable & ~data.terminals).any()
+    if stage or not looks_ahead or (gamma == 1 and not data.terminals.any()):
+        scores = -here.losses * weights[:, None]
+        trees = [best_tree(fit.schema.columns, states, scores, depth, log) for depth in depths]
     else:
-        tree = _tree_for_its_own_visits(fit, data, here, group, depth, log)
-    for path, action in tree:
-        own = np.flatnonzero((leaf := Leaf(group, stage, path, action)).holds(states))
+        trees = _trees_for_their_own_visits(fit, data, here, group, depths, log)
+    leaves = [Leaf(group, stage, path, action) for tree in trees for path, action in tree]
+    members = np.array([leaf.holds(states) for leaf in leaves])
+    shares = members * weights
+    shares /= np.where(shares.any(1), shares.sum(1), 1)[:, None]
+    contrasts, chosen = np.zeros((len(leaves), fit.q.n_draws)), [here.taken(leaf.action) for leaf in leaves]
+    for part in chunks(len(data)):
+        draws = fit.draws(states[part], groups[part])
+        of_logged = taken(draws, fit.q.tensor(data.actions[part]))
+        for contrast, actions, own in zip(contrasts, chosen, shares, strict=True):
+            contrast += (taken(draws, fit.q.tensor(actions[part])) - of_logged).cpu().numpy() @ own[part]
+    subjects, first = np.unique(data.subjects, return_index=True)
+
+    def described(leaf: Leaf, own: Flags, share: Array, contrast: Array) -> Leaf:
         if len(np.unique(log.subjects[own])) < FEWEST_SUBJECTS:
-            yield leaf
-            continue
-        chosen, shares = here.taken(action), weights / (weights[own].sum() or 1.0)
-        contrast = np.zeros(fit.q.n_draws)
-        for part in (own[chunk] for chunk in chunks(len(own))):
-            draws = fit.draws(states[part], groups[part])
-            gains = taken(draws, fit.q.tensor(chosen[part])) - taken(draws, fit.q.tensor(data.actions[part]))
-            contrast += gains.cpu().numpy() @ shares[part]
-        logged = np.bincount(data.actions[own], shares[own], len(data.action_labels))
-        subjects, first = np.unique(data.subjects, return_index=True)
-        yield leaf._replace(
+            return leaf
+        logged = np.bincount(data.actions, share, len(data.action_labels))
+        return leaf._replace(
             share=float(weights[own].sum() / weights.sum()),
             patients=float(np.average(np.isin(subjects, data.subjects[own]), weights=weights[first])),
-            followed=float(logged[action]),
+            followed=float(logged[leaf.action]),
             usual=int(logged.argmax()),
             usual_share=float(logged.max()),
-            overruled=float(shares[own] @ ~here.allowed[own, action]),
+            overruled=float(share @ ~here.allowed[:, leaf.action]),
             contrast=tuple(contrast.tolist()),
         )
+
+    in_order = map(described, leaves, members, shares, contrasts)
+    return [list(islice(in_order, len(tree))) for tree in trees]
 
 
 def _as_if_in(fit: Fitted, data: Transitions, group: int) -> Transitions:
@@ -134,14 +145,17 @@ def _as_if_in(fit: Fitted, data: Transitions, group: int) -> Transitions:
     return replace(data, states=states, next_states=next_states)
 
 
-def distilled(fit: Fitted, data: Transitions, depth: int) -> Fitted:
-    """`data` is as the fit saw it. A group of under five subjects in a stage gets a tree for all states."""
+def distilled(fit: Fitted, data: Transitions, depths: Sequence[int]) -> list[Fitted]:
+    """A rule of each depth. `data` is as the fit saw it.
+
+    A group of under five subjects in a stage gets a tree for all groups' states.
+    """
     rng, subjects = np.random.default_rng(fit.settings["seed"]), counted(data.subjects)
     values = [
         Values.of(np.r_[now, then], np.r_[subjects, subjects])
         for now, then in zip(data.states.T, filled_next_states(data).T, strict=True)
     ]
-    leaves: list[Leaf] = []
+    by_depth: list[list[Leaf]] = [[] for _ in depths]
     stages = data.states[:, -1] if fit.q.stages else np.zeros(len(data))
     for group in range(len(data.group_labels)):
         for stage in np.unique(stages).astype(int).tolist():
@@ -153,5 +167,9 @@ def distilled(fit: Fitted, data: Transitions, depth: int) -> Fitted:
             rows = rows[ranks <= max(np.sort(ranks)[:_MOST_ROWS][-1], np.unique(ranks)[:_LEAST_KEPT][-1])]
             own = _as_if_in(fit, take(data, rows), group) if is_pooled else take(data, rows)
             log = Log(own.states, np.unique(subjects[rows], return_inverse=True)[1], values)
-            leaves += (one._replace(pooled=is_pooled) for one in _leaves(fit, own, group, stage, depth, log))
-    return replace(fit, settings=fit.settings | {"rule_depth": depth}, leaves=tuple(leaves))
+            for leaves, found in zip(by_depth, _leaves(fit, own, group, stage, depths, log), strict=True):
+                leaves += (one._replace(pooled=is_pooled) for one in found)
+    return [
+        replace(fit, settings=fit.settings | {"rule_depth": depth}, leaves=tuple(leaves))
+        for depth, leaves in zip(depths, by_depth, strict=True)
+    ]

@@ -204,7 +204,7 @@ class NFQI(BaseEstimator):
             fit = replace(so_far(), history=pd.DataFrame(fitting.history))
             if memory and any(trait.loadings.shape[1] > 1 for trait in memory.traits):
                 fit = replace(fit, worth=worth(fit, memory, data))
-            self._fit = distilled(fit, data, settings["rule_depth"]) if settings["rule_depth"] else fit
+            self._fit = distilled(fit, data, [depth])[0] if (depth := settings["rule_depth"]) else fit
         if saved:
             saved.remove()
         # Diagnose.
@@ -484,12 +484,13 @@ def fitted(model: NFQI) -> Fitted:
     return model._fit
 
 
-def as_rule(model: NFQI, data: Transitions, depth: int) -> NFQI:
-    """What a fit to the same data with this `rule_depth` gives, without that fit."""
-    rule = copy(model).set_params(rule_depth=depth)
+def as_rules(model: NFQI, data: Transitions, depths: Sequence[int]) -> list[NFQI]:
+    """What fits to the same data with each `rule_depth` give, without those fits."""
+    rules = [copy(model).set_params(rule_depth=depth) for depth in depths]
     with fitting_context():
-        rule._fit = distilled(fitted(model), fitted(model).view(data), depth)
-    return rule
+        for rule, fit in zip(rules, distilled(fitted(model), fitted(model).view(data), depths), strict=True):
+            rule._fit = fit
+    return rules
 
 
 def with_leaves(rule: NFQI, found: Sequence[leaves.Leaf]) -> NFQI:

@@ -260,12 +260,17 @@ class Fitted:
         allowed = self.q.tensor(self.q.allowed(states, groups))
         return self.maximum(self.draws(states, groups), allowed).cpu().numpy()
 
-    def posterior(self, states: Array, groups: Codes, index: pd.Index) -> Posterior:
-        draws, allowed = self.draws(states, groups).cpu().numpy(), self.q.allowed(states, groups)
+    def options(self, states: Array, groups: Codes) -> tuple[Flags, Array | None]:
+        """(state, action) what is allowed, which for a rule is one action; and usual care's probabilities."""
+        care = self.q.usual_care(states, groups) if self.q.support else None
+        allowed = self.q.allowed(states, groups, care=care)
         if self.leaves:
             allowed = narrow(self.leaves, self.q, states, groups, allowed)
-        usual = self.q.usual_care(states, groups).propensities if self.q.support else None
-        return Posterior(draws, index, self.method, label_array(self.schema.actions), allowed, usual)
+        return allowed, None if care is None else care.propensities
+
+    def posterior(self, states: Array, groups: Codes, index: pd.Index) -> Posterior:
+        draws, actions = self.draws(states, groups).cpu().numpy(), label_array(self.schema.actions)
+        return Posterior(draws, index, self.method, actions, *self.options(states, groups))
 
     def posterior_chunks(self, states: States) -> Iterator[tuple[slice, Posterior]]:
         for rows in chunks(max(1, len(states.labels))):

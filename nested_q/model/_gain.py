@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from .._fqi.qfunction import QFunction, chunks
+from .._usual_care.support import Support
 from .._utils.arrays import Array
 from ..transitions import Transitions
 from ..transitions._episodes import discounts_of, products_before, sampled_rows, weights_of
@@ -15,6 +18,8 @@ episodes. The others are for where common actions add up to an uncommon course, 
 _DEVIATIONS, _DEVIATIONS_AT_100 = 1.645, 4.5
 """With very many subjects, and with 100. Few leave the priors' scales ill known, and the policy is chosen in
 the same model: on "two doses", gains of up to 3.6 deviations were claimed for harmful ones."""
+_NEGLIGIBLE_SHARE = 0.01
+"""Of a group's next states. Set by hand."""
 
 
 def by_group(q: QFunction, data: Transitions, gamma: float) -> Array:
@@ -38,6 +43,19 @@ def by_group(q: QFunction, data: Transitions, gamma: float) -> Array:
             gains, groups, np.einsum("dsa,sa->sd", draws, change * (reach[sample] * shares)[chunk, None])
         )
     return gains
+
+
+def counts_on_others(q: QFunction, narrower: Support, data: Transitions, gamma: float) -> bool:
+    """Whether the backup takes actions that this support rules out, so that Q would change with it."""
+    rows = sampled_rows(data)
+    rows = rows[(data.usable & ~data.terminals)[rows] & (gamma > 0)]
+    is_lost = np.zeros(len(rows))
+    for chunk in chunks(len(rows)):
+        at = data.next_states[rows[chunk]], data.groups[rows[chunk]]
+        best = np.where(q.allowed(*at), q(*at).mean(0).cpu().numpy(), -np.inf).argmax(1)
+        is_lost[chunk] = ~replace(q, support=narrower).allowed(*at)[range(len(best)), best]
+    groups = data.groups[rows]
+    return bool((np.bincount(groups, is_lost) > _NEGLIGIBLE_SHARE * np.bincount(groups)).any())
 
 
 def is_clear(gains: Array, n_subjects: int) -> bool:

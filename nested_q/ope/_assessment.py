@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
+from .._fqi.resources import resolve_device
 from .._utils import tasks
 from .._utils.estimands import estimand
 from .._utils.html import captioned
@@ -109,6 +110,7 @@ def assess(
     seed: int | None = 0,
     progress: bool | None = None,
     randomized: bool | None = None,
+    device: str | None = None,
 ) -> Assessment:
     """Say for each group whether a policy is better than usual care, by a doubly robust estimate.
 
@@ -129,16 +131,18 @@ def assess(
         progress: Show a progress bar on stderr; None shows it on a terminal only.
         randomized: Whether the actions were assigned at random. None says so if `behavior` gives chances that
             do not depend on the state.
+        device: Where a model is fitted; None takes its own. The verdict's regressions run on the CPU.
     """
     require_transitions(data)
+    resolve_device(device or "cpu")
     check_level(level)
     data, seed = examined(data), drawn(seed)
     shown = [as_function(one) for one in ((policy,) if against is None else (policy, against))]
-    shown = [_with_discount(one, data, gamma) for one in shown]
+    shown = [_on_device(_with_discount(one, data, gamma), device) for one in shown]
     gamma = gamma_of(shown[0], data, horizon) if gamma is None else gamma
-    policies = [_unseen(one, data) for one in shown]
     tests = subject_folds(data, 3 if folds is None else folds, repeats, seed)
     crossfit = CrossFit(data, tests, shown, gamma, horizon, seed, behavior, learners, randomized)
+    policies = [_on_device(_unseen(one, data), device) for one in shown]
     work: dict[Any, Any] = {"whole": partial(_whole, crossfit, shown, policies, data)}
     work |= {number: partial(_fold, crossfit, policies, number) for number in crossfit.numbers}
     whole, *by_fold = map(tasks.run(work, None, progress).__getitem__, work)
@@ -210,6 +214,12 @@ def _with_discount(policy: Any, data: Transitions, gamma: float | None) -> Any:
         return policy
     gamma = gamma_of(policy, data, None) if gamma in (None, 1) else gamma
     return replace(policy, model=clone(policy.model).set_params(gamma=gamma))
+
+
+def _on_device(policy: Any, device: str | None) -> Any:
+    if device is None or not is_unfitted(policy):
+        return policy
+    return replace(policy, model=clone(policy.model).set_params(device=device))
 
 
 def _learned(policy: Any, train: Transitions) -> Any:

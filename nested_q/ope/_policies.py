@@ -65,6 +65,8 @@ class Policy:
 
     def __call__(self, states: Any, groups: Any = None, *, stage: Any = None) -> Array:
         (fit, parsed), parts = fitted(self.model).locate(states, groups, self.new_groups, stage), []
+        if fit.leaves and self.rule == "mean":  # A tree leaves one action, whatever Q is.
+            return fit.options(parsed.values, parsed.groups)[0].astype(float)
         for _, q in fit.posterior_chunks(parsed):
             by_rule = q.probabilities(self.rule, level=self.level, usual=self.usual)
             evenly = q.allowed / q.allowed.sum(1, keepdims=True)

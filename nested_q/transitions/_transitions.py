@@ -89,7 +89,7 @@ class Transitions:
         real: Sequence[Hashable] | str = (),
         scale_within_groups: Sequence[Hashable] | str = (),
         date_format: str | None = None,
-        # The study's design, which docs/designs.md describes.
+        # The study's design, which docs/data.md describes.
         last_rows: str | None = None,
         lags: int | Mapping[Hashable, int | str | Sequence[int | str]] | None = None,
         time_unit: float | str | timedelta | None = None,

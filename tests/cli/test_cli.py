@@ -228,7 +228,8 @@ def test_a_verdict_from_the_fitted_table_matches_the_library():
     assert str(expected) in report
     assert "Markov check: no history" in report
     pd.testing.assert_frame_equal(pd.read_csv("values.csv"), expected.verdict, check_dtype=False, atol=1e-4)
-    assert "the other policy is 0," in run(f"{command} --against model.nq").stdout
+    assert "against the other policy" in run(f"{command} --against model.nq").stdout
+    assert (pd.read_csv("values.csv")["gain"] == 0).all()
     assert "--plot does not go with" in run(f"{command} --verdict --plot p.png", succeeds=False).stderr
 
 

@@ -141,7 +141,7 @@ def test_visits_and_start_stop_rows_agree_with_the_simulator(clinic):
     )
 
 
-@pytest.mark.parametrize("kind", [QUICK["linear"], nq.FactoredModel()], ids=["linear", "factored"])
+@pytest.mark.parametrize("kind", [QUICK["gp"], nq.FactoredModel()], ids=["gp", "factored"])
 def test_a_policy_is_learned_from_visits(clinic, kind):
     data = read(clinic.log(), reward=nq.Survival("stop", "died", clinic.until), **clinic.roles)
     model = nq.NFQI(kind, draws=16).fit(data)
