@@ -121,11 +121,12 @@ def tables(results: list[dict]) -> str:
 
 
 @study_command
-def main(first_seed: int, share: float, jobs: int, folder: Path) -> None:
+@click.option("--part", "parts", type=click.Choice(list(_EVERY)), multiple=True, default=list(_EVERY))
+def main(first_seed: int, share: float, jobs: int, folder: Path, parts: tuple[str, ...]) -> None:
     """The share of the gap from the habit to the near-best policy that each method closes."""
     seeds = (seed for seed in count(first_seed) if GeneratedProblem(seed).levels["effect"] != "none")
     tasks = [
-        {"seed": seed, "parts": " ".join(part for part, every in _EVERY.items() if number % every == 0)}
+        {"seed": seed, "parts": " ".join(part for part in parts if number % _EVERY[part] == 0)}
         for number, seed in enumerate(islice(seeds, round(share * _PROBLEMS)))
     ]
     click.echo(tables(run(trial, tasks, folder / "generated_policies.jsonl", jobs)))

@@ -98,8 +98,9 @@ class Outcome(NamedTuple):
 
 
 def of_survival(survival: Survival) -> Outcome:
-    event, end = event_name(survival.event), f"{survival.time} = {survival.until:,g}"
-    caveat = ""
+    event, end, caveat = event_name(survival.event), f"time {survival.until:,g}", ""
+    if str(survival.time).lower() in ("hours", "days", "weeks", "months", "years"):
+        end = f"{survival.until:,g} {survival.time}"
     if survival.competing is not None:
         caveat = (
             f"A patient whose competing event ({event_name(survival.competing)}) comes first counts as never "

@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from .._analysis import Analysis, analyze
+from .._dynamics.factored import FactoredModel
 from ..envs import NestedWard, collect
 from ..model import NFQI
 from ..transitions import Transitions
@@ -60,5 +61,7 @@ def _beside_exact_gains(result: Analysis) -> str:
 
 def run(seed: int, report: Path) -> None:
     say("A simulated sepsis ward: 1,000 stays, a fifth diabetic. Discharge pays 1, and death −1.\n")
-    result = analyze(simulate(seed), gamma=NestedWard.GAMMA, seed=seed, n_jobs=-1)
+    say("To save minutes, only the factored model is fitted. By default, five classes are compared.\n")
+    candidates = {"factored": FactoredModel()}
+    result = analyze(simulate(seed), gamma=NestedWard.GAMMA, candidates=candidates, seed=seed, n_jobs=-1)
     deliver((report, result.report), text=lambda: _beside_exact_gains(result))

@@ -34,7 +34,8 @@ def balance(panel: Panel, usual: Array) -> pd.DataFrame:
     scaler, has_choice = Scaler.learn(data.schema.columns, data.states), panel.available.sum(1) > 1
     inputs, largest = scaler(data.states), np.zeros((2, len(scaler.names)))
     for action in range(usual.shape[1]):
-        rows = has_choice & panel.available[:, action]
+        is_offered = np.isin(data.visits, data.visits[data.actions == action])  # Stages have their own arms.
+        rows = has_choice & panel.available[:, action] & is_offered
         is_taken, chances, own = (
             data.actions[rows] == action,
             usual[rows, action].clip(0.01, 0.99),

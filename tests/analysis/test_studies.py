@@ -116,7 +116,7 @@ def test_a_survival_trial_in_one_command(tmp_path, monkeypatch):
         "--randomized --out m.nq"
     )
     text = text_of(tmp_path / "page.html")
-    assert "restricted mean survival up to time = 365" in " ".join(printed.split())
+    assert "restricted mean survival up to time 365" in " ".join(printed.split())
     assert f"Event by 365 (status) {((table['status'] == 1) & (table['time'] <= 365)).sum()} " in text
     assert f"karno, mean (sd) {table['karno'].mean():.0f} ({table['karno'].std():.0f})" in text
     assert "Risk ratio" in text
@@ -139,3 +139,18 @@ def test_a_study_of_when_to_start_in_one_command(tmp_path, monkeypatch):
     assert pd.read_csv("parts/regimes.csv")["regime"][0] == f"1 if x0 < {cut}"
     flow = pd.read_csv("parts/flow.csv")["Number"]
     assert flow[0] == len(log) == flow[1:].sum()
+
+
+def test_a_staged_trial_in_one_command_is_balanced_within_its_stages(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rng = np.random.default_rng(0)
+    wide = pd.DataFrame({"x": rng.normal(size=600), "a1": rng.choice(["drug", "talk"], 600)})
+    wide["a2"] = rng.choice(["add", "switch"], 600)
+    wide["y"] = 1.0 * (wide["a1"] == "drug") + (wide["a2"] == "add") + rng.normal(size=600)
+    nq.wide_to_long(wide, action=["a1", "a2"], reward="y").to_csv("long.csv", index=False)
+    printed = command(
+        "analyze long.csv --episode episode --time stage --state x --action action --reward reward "
+        "--terminal terminal --stages 2 --randomized --export parts"
+    )
+    assert "best fixed treatment (drug, then add)" in " ".join(printed.split())
+    assert pd.read_csv("parts/balance.csv")[["before", "after"]].max(axis=None) < 0.25

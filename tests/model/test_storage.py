@@ -129,9 +129,9 @@ def test_files_of_format_version_1_predict_what_they_did(name):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("tests/fixtures/version-2/*.nq")), ids=lambda path: path.stem
+    "path", sorted(ROOT.glob("tests/fixtures/version-[23]/*.nq")), ids=lambda path: "/".join(path.parts[-2:])
 )
-def test_files_of_format_version_2_predict_what_they_did(path):
+def test_files_of_later_formats_predict_what_they_did(path):
     expected, model = pd.read_csv(path.with_suffix(".csv")), nq.load(path)
     found = model.posterior(expected)
     assert_allclose(np.c_[found.mean, found.sd], expected.filter(regex="^(mean|sd) "), atol=1e-4)
