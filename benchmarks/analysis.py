@@ -6,11 +6,13 @@ import subprocess
 import sys
 import time
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import click
 import pandas as pd
+from torch.overrides import TorchFunctionMode
 
 import nested_q as nq
 
@@ -33,6 +35,16 @@ def _study(name: str) -> tuple[nq.Transitions, dict]:
     return problem.transitions(log[log["episode"].map(chosen)], structured=True), {"gamma": problem.gamma}
 
 
+class _TimeInTorch(TorchFunctionMode):
+    seconds = 0.0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        start = time.perf_counter()
+        result = function(*args, **(kwargs or {}))
+        self.seconds += time.perf_counter() - start
+        return result
+
+
 def _as_of(commit: str, name: str) -> None:
     """This benchmark, on that commit's package in the installed layout."""
     with TemporaryDirectory() as folder:
@@ -50,7 +62,8 @@ def _as_of(commit: str, name: str) -> None:
 @click.argument("study")
 @click.option("--beside", metavar="COMMIT", help="Also measure that commit, in a process of its own.")
 @click.option("--jobs", default=1, help="With more than one, read the wall time.")
-def main(study: str, beside: str | None, jobs: int) -> None:
+@click.option("--torch-share", is_flag=True, help="Also time the calls of torch, which slows them a little.")
+def main(study: str, beside: str | None, jobs: int, torch_share: bool) -> None:
     """The time and peak memory of `analyze` with its page.
 
     STUDY is `trial`, with 150 patients in two stages; a number of rows of the clusters problem; or the path
@@ -59,12 +72,14 @@ def main(study: str, beside: str | None, jobs: int) -> None:
     warnings.simplefilter("ignore")
     data, settings = _study(study)
     cpu, wall = time.process_time(), time.perf_counter()
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, _TimeInTorch() if torch_share else nullcontext() as timer:
         nq.analyze(data, device="cpu", n_jobs=jobs, **settings).report(Path(folder) / "page.html")
     click.echo(
         f"{len(data):,} rows: {time.process_time() - cpu:.0f} CPU-seconds, "
         f"{time.perf_counter() - wall:.0f} s in all, {peak_gigabytes():.1f} GB"
     )
+    if timer:
+        click.echo(f"{timer.seconds / (time.perf_counter() - wall):.0%} of the time is in torch")
     if beside:
         _as_of(beside, study)
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 
 import click
@@ -11,9 +12,9 @@ import torch
 from nested_q._studies.resumable import run
 from nested_q._utils.classes import APPROXIMATORS
 
-from . import against_peers, scaling
+from . import against_boosting, against_peers, scaling
 
-_PARTS = ("start", "peers", "scaling", "gpu")
+_PARTS = ("start", "peers", "boosting", "scaling", "gpu")
 _FIRST_SEED = 1000
 _STARTS = {
     "import nested_q": [sys.executable, "-c", "import nested_q"],
@@ -29,7 +30,7 @@ def _seconds(command: list) -> float:
 
 @click.command(context_settings={"show_default": True})
 @click.option("--only", multiple=True, type=click.Choice(_PARTS), default=_PARTS)
-@click.option("--seeds", default=5, help="Of the comparison with peers.")
+@click.option("--seeds", default=5, help="Of the comparisons with peers.")
 @click.option("--most-rows", default=1_000_000)
 @click.option("--folder", type=Path, default="build/studies", help="Empty it after changing the code.")
 def main(only: tuple[str, ...], seeds: int, most_rows: int, folder: Path) -> None:
@@ -43,6 +44,10 @@ def main(only: tuple[str, ...], seeds: int, most_rows: int, folder: Path) -> Non
         tasks = [{"learner": name, "seed": _FIRST_SEED + n} for n in range(seeds) for name in learners]
         results = run(against_peers.trial, tasks, folder / "peers.jsonl", 1)
         click.echo(against_peers.table(results).to_markdown())
+    if "boosting" in only:
+        tasks = [{"seed": seed} for seed in islice(against_boosting.seeds(_FIRST_SEED), seeds)]
+        results = run(against_boosting.trial, tasks, folder / "boosting.jsonl", 1)
+        click.echo(against_boosting.table(results).to_markdown())
     fits = [(most_rows // share, "cpu") for share in (100, 10, 1) if "scaling" in only]
     if "gpu" in only and torch.cuda.is_available():
         click.echo(torch.cuda.get_device_name())

@@ -18,6 +18,8 @@ _MOST_NUMBERS = 2**27
 """In the changes that are kept, but never fewer than two changes."""
 _RIDGE = 1e-7
 """Relative. About float32's rounding."""
+_LINGERING_HORIZONS, _LINGERING_ITERATIONS = 4, 10
+"""By then a contraction has shrunk its error fiftyfold. Set by hand, for the network with 200 groups."""
 
 
 def remaining_multiples(changes: Sequence[Spans], horizon: float) -> Tensor:
@@ -54,7 +56,8 @@ def remaining_multiples(changes: Sequence[Spans], horizon: float) -> Tensor:
 class Anderson:
     """Restarted Anderson acceleration (reduced-rank extrapolation), for each draw by itself.
 
-    The plain iterations in between let an approximator that refits by single steps catch up.
+    The plain iterations in between let an approximator that refits by single steps catch up. A recursion that
+    lingers is circling its fixed point, as near-ties can make it, and then gets half steps instead.
 
     References:
         Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. Numer. Anal. 49(4).
@@ -72,12 +75,17 @@ class Anderson:
     def extrapolate(self, values: Spans, changes: Spans) -> None:
         """In place."""
         self._since_restart += 1
+        if self._since_restart > _LINGERING_HORIZONS * self._horizon + _LINGERING_ITERATIONS:
+            for span, change in zip(values, changes, strict=True):
+                span.sub_(change, alpha=0.5)
+            return
+        left = -self._since_restart % _CYCLE
         depth = max(2, min(_CYCLE - 1, _MOST_NUMBERS // sum(span.numel() for span in changes)))
-        if self._since_restart > _CYCLE - depth:
+        if left < depth:
             self._changes.append(changes)
-        if self._since_restart == _CYCLE:
+        if not left:
             multiples = remaining_multiples(self._changes, self._horizon).to(values[0].dtype)
             for multiple, kept in zip(multiples.T, self._changes, strict=True):
                 for span, change in zip(values, kept, strict=True):
                     span.addcmul_(change, multiple[:, None])
-            self.restart()
+            self._changes = []

@@ -11,7 +11,7 @@ from scipy.stats import norm
 from torch.testing import assert_close
 
 from nested_q._fqi import bellman
-from nested_q._fqi.extrapolation import remaining_multiples
+from nested_q._fqi.extrapolation import Anderson, remaining_multiples
 
 every_backup = pytest.mark.parametrize("backup", [bellman.greedy, bellman.debiased])
 
@@ -122,3 +122,14 @@ def test_extrapolation_finds_the_fixed_point_of_a_linear_recursion():
 def test_a_recursion_that_has_ended_or_diverges_is_not_extrapolated(rate):
     changes, _ = changes_of(rate * torch.eye(2).double(), 5)
     assert not remaining_multiples(changes[1:], 20).any()
+
+
+def test_a_recursion_that_circles_its_fixed_point_is_brought_to_it():
+    """Rotations by many angles keep every distance, and are too many to extrapolate."""
+    turns = torch.polar(torch.ones(40), torch.linspace(0.5, 6, 40))
+    values, extrapolation = [torch.ones(1, 80)], Anderson(horizon=1)
+    for _ in range(200):
+        old = values[0]
+        values[0] = torch.view_as_real(torch.view_as_complex(old.view(1, 40, 2)) * turns).flatten(1)
+        extrapolation.extrapolate(values, [values[0] - old])
+    assert values[0].square().mean() < 1e-3
