@@ -23,36 +23,41 @@ plugins:
             show_source: false
             heading_level: 3
             members_order: source
+            # The packages share these among themselves. What the reference shows must be kept.
+            filters:
+              - "!^_[^_]"
+              - "!^(account|members|chances|completions|events|fates|times|visits|at|effect_size|bind_rows)$"
+              - "!^(draws_are_of_one_policy|(linear_)?response|link_margin|refits_exactly|takes_(link|more_inputs))$"
             docstring_options: { warnings: false }
 nav:
   - index.md
-  - tutorial.md
+  - Start:
+      - tutorial.md
+  - Your study:
+      - one-decision.md
+      - stages.md
+      - observational.md
+      - survival.md
   - How-to:
       - analysis.md
+      - verdict.md
       - data.md
       - files.md
-      - designs.md
-      - survival.md
-      - history.md
       - model.md
       - approximators.md
-      - hierarchical.md
-      - observational.md
       - comparing.md
       - policies.md
-      - verdict.md
-      - evaluation.md
       - plots.md
-      - dynamics.md
-      - clinical.md
+      - evaluation.md
+      - performance.md
       - writing-an-approximator.md
-  - Method:
+  - Evidence:
       - method.md
-      - uncertainty.md
-      - cartpole.md
+      - measurements.md
   - Reference:
       - command-line.md
       - api.md
-      - environments.md
-      - performance.md
       - model-file.md
+      - environments.md
+      - clinical.md
+      - cartpole.md

@@ -10,9 +10,12 @@ from pathlib import Path
 
 import click
 import gymnasium
+import yaml
 
 ROOT = Path(__file__).parents[1]
 DOCS = "\n".join(page.read_text(encoding="utf-8") for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+_, _REFERENCE = yaml.safe_load((ROOT / "mkdocs.yml").read_text(encoding="utf-8"))["plugins"]
+LEFT_OUT = "|".join(one[1:] for one in _REFERENCE["mkdocstrings"]["handlers"]["python"]["options"]["filters"])
 
 
 def shows(pattern):
@@ -55,7 +58,7 @@ def shows_member(kind, name):
         return True
     if name == "__init__":
         return "Args:" in (kind.__doc__ or "") or f"{kind.__name__}(" in DOCS
-    if f"{kind.__name__}\n    options:\n      members: false" in DOCS:
+    if f"{kind.__name__}\n    options:\n      members: false" in DOCS or re.search(LEFT_OUT, name):
         return False
     member = getattr(kind, name, None)
     function = getattr(member, "fget", None) or getattr(member, "func", member)

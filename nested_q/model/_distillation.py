@@ -87,7 +87,7 @@ def _trees_for_their_own_visits(
                 named[Leaf(group, 0, path, action).holds(there.states)] = action
             reached = visits(start, places[len(data) :], there.taken(named), logged, discounts, steps)
             counts = reached.counts[:, 0]
-            yield counts @ losses[np.arange(len(named)), named], tree
+            yield float(counts @ losses[np.arange(len(named)), named]), tree
             shares = (1 - _NEW_SHARE) * shares + _NEW_SHARE * counts / counts.sum()
 
     return [min(searches(depth), key=lambda one: one[0])[1] for depth in depths]

@@ -1,7 +1,7 @@
 """Weights that make one group's logged rows stand for a policy's visits, and the scores that follow.
 
 A product of step ratios is kept as far as the rows can bear its variance. The rest of each step's weight
-goes to the rows that follow the policy, so that it balances their inputs. docs/verdict.md has the equations.
+goes to the rows that follow the policy, so that it balances their inputs. docs/method.md has the equations.
 The constants were set on generated problems with seeds below 300, and on the ward.
 """
 
