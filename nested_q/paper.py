@@ -23,6 +23,8 @@ __all__ = ["SimulatorStop", "linear", "network"]
 
 _GAMMA = 0.98
 """The paper leaves it open. This looks 50 steps ahead, about a random episode's length."""
+_UNBOUNDED = (-np.inf, np.inf)
+"""The paper clips no Q."""
 
 
 def network(scheme: str = "two-stage", **settings: Any) -> NFQI:
@@ -30,12 +32,14 @@ def network(scheme: str = "two-stage", **settings: Any) -> NFQI:
     towers = 2 if scheme in ("pooled", "separate") else 1
     # Single gradient steps are too small for `tol` to tell from convergence.
     preset = {"gamma": _GAMMA, "backup": "max", "tol": 1e-12, "max_iter": 500}
-    return NFQI(PaperNetwork(towers), scheme=scheme).set_params(**preset | settings)
+    return NFQI(PaperNetwork(towers), scheme=scheme, q_range=_UNBOUNDED).set_params(**preset | settings)
 
 
 def linear(scheme: str = "two-stage", **settings: Any) -> NFQI:
     """The paper's linear model. With no state × action term, a group takes the same action in every state."""
-    return NFQI(HierarchicalLinear(interactions=False), scheme=scheme, gamma=_GAMMA).set_params(**settings)
+    return NFQI(
+        HierarchicalLinear(interactions=False), scheme=scheme, gamma=_GAMMA, q_range=_UNBOUNDED
+    ).set_params(**settings)
 
 
 @dataclass

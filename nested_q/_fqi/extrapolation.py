@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -20,6 +21,8 @@ _RIDGE = 1e-7
 """Relative. About float32's rounding."""
 _LINGERING_HORIZONS, _LINGERING_ITERATIONS = 4, 10
 """By then a contraction has shrunk its error fiftyfold. Set by hand, for the network with 200 groups."""
+_STALLED = 0.99
+"""Of the squared change a cycle earlier. Half steps would only slow a recursion that still gains."""
 
 
 def remaining_multiples(changes: Sequence[Spans], horizon: float) -> Tensor:
@@ -57,7 +60,7 @@ class Anderson:
     """Restarted Anderson acceleration (reduced-rank extrapolation), for each draw by itself.
 
     The plain iterations in between let an approximator that refits by single steps catch up. A recursion that
-    lingers is circling its fixed point, as near-ties can make it, and then gets half steps instead.
+    circles its fixed point, as near-ties can make it, gets half steps instead.
 
     References:
         Walker and Ni (2011), Anderson acceleration for fixed-point iterations, SIAM J. Numer. Anal. 49(4).
@@ -71,11 +74,20 @@ class Anderson:
     def restart(self) -> None:
         self._since_restart = 0
         self._changes: list[Spans] = []
+        self._last_size, self._circles = math.inf, False
+
+    def _is_circling(self, changes: Spans) -> bool:
+        """Whether its change has stopped shrinking, long after it should have faded."""
+        lingers = self._since_restart > _LINGERING_HORIZONS * self._horizon + _LINGERING_ITERATIONS
+        if lingers and not self._circles and self._since_restart % _CYCLE == 0:
+            size = float(sum(span.square().sum() for span in changes))
+            self._last_size, self._circles = size, size > _STALLED * self._last_size
+        return self._circles
 
     def extrapolate(self, values: Spans, changes: Spans) -> None:
         """In place."""
         self._since_restart += 1
-        if self._since_restart > _LINGERING_HORIZONS * self._horizon + _LINGERING_ITERATIONS:
+        if self._is_circling(changes):
             for span, change in zip(values, changes, strict=True):
                 span.sub_(change, alpha=0.5)
             return

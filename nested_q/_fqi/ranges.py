@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from .._utils.arrays import Array
 from ..transitions import Transitions
@@ -25,6 +26,14 @@ class Range(NamedTuple):
     link: Bounds | None
     """The same, where the return is one outcome that reaches them. A sum of many rewards is near normal, and
     its actions' effects add."""
+
+
+def held_within(q: Tensor, bounds: Bounds) -> Tensor:
+    """In place. Values beyond a bound keep their order just inside it, or they would all tie."""
+    width = bounds[1] - bounds[0] if math.isfinite(bounds[1] - bounds[0]) else 1.0
+    for bound, outwards, is_beyond in ((bounds[0], -1, q < bounds[0]), (bounds[1], 1, q > bounds[1])):
+        q[is_beyond] = bound - outwards * 1e-9 * width / (1 + (q[is_beyond] - bound).abs() / width)
+    return q
 
 
 def return_range(data: Transitions, gamma: float) -> Bounds:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .._fqi.backups import Maximum
 from .._fqi.qfunction import QFunction, chunks
-from .._fqi.ranges import Bounds
+from .._fqi.ranges import Bounds, held_within
 from .._fqi.unlogged import serving
 from .._patients.memory import Memory, given_columns, without_found
 from .._rules.leaves import Leaf, narrow
@@ -239,7 +239,7 @@ class Fitted:
         q = self.q(states, groups)
         if self.clock:
             q += self.q.tensor(self.clock(states))[:, None]
-        return q if self.bounds is None else q.clamp_(*self.bounds)
+        return q if self.bounds is None else held_within(q, self.bounds)
 
     def mean(self, states: Array, groups: Codes) -> Array:
         """(state, action) over the draws, which are never held for all states at once."""

@@ -78,7 +78,7 @@ def test_the_defaults_find_the_optimum_and_estimate_its_exact_gain():
     assert value > problem.solve()[1] - 0.05
     assert line["verdict"] == "better"
     # A 90% interval's whole width is 3.3 standard errors.
-    assert abs(value - usual - line["gain"]) < line["upper"] - line["lower"] < 0.3
+    assert abs(value - usual - line["gain"]) < line["upper"] - line["lower"] < value - usual
 
 
 def test_the_page_answers_in_order_with_pictures_and_keeps_labels_as_text(result, tmp_path):

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from nested_q._fqi import bellman
 from nested_q._fqi.extrapolation import Anderson, remaining_multiples
+from nested_q._fqi.ranges import held_within
 
 every_backup = pytest.mark.parametrize("backup", [bellman.greedy, bellman.debiased])
 
@@ -133,3 +134,10 @@ def test_a_recursion_that_circles_its_fixed_point_is_brought_to_it():
         values[0] = torch.view_as_real(torch.view_as_complex(old.view(1, 40, 2)) * turns).flatten(1)
         extrapolation.extrapolate(values, [values[0] - old])
     assert values[0].square().mean() < 1e-3
+
+
+def test_values_beyond_a_bound_keep_their_order():
+    held = held_within(torch.tensor([-9, -2, 0.3, 1.5, 40]).double(), (0, 1))
+    assert (held.diff() > 0).all()
+    assert held.tolist() == pytest.approx([0, 0, 0.3, 1, 1], abs=1e-7)
+    assert 0 <= held.min() < held.max() <= 1
