@@ -188,7 +188,7 @@ class Deferring(Series):
         if not (self._ratios and is_moved.any()):
             return None
         support = replace(support, least_ratios=np.where(is_moved, self._ratios.pop(0), support.least_ratios))
-        if not _gain.counts_on_others(self.q, support, self._data, self._settings["gamma"]):
+        if not _gain.changes_backup(self.q, support, self._data, self._settings["gamma"]):
             self.q.support = support
             return self._after(finished)
         for record in self.history:

@@ -45,17 +45,18 @@ def by_group(q: QFunction, data: Transitions, gamma: float) -> Array:
     return gains
 
 
-def counts_on_others(q: QFunction, narrower: Support, data: Transitions, gamma: float) -> bool:
-    """Whether the backup takes actions that this support rules out, so that Q would change with it."""
+def changes_backup(q: QFunction, support: Support, data: Transitions, gamma: float) -> bool:
+    """Whether the backup would take other actions under this support, so that Q would change with it."""
     rows = sampled_rows(data)
     rows = rows[(data.usable & ~data.terminals)[rows] & (gamma > 0)]
-    is_lost = np.zeros(len(rows))
+    differs, both = np.zeros(len(rows)), (q, replace(q, support=support))
     for chunk in chunks(len(rows)):
         at = data.next_states[rows[chunk]], data.groups[rows[chunk]]
-        best = np.where(q.allowed(*at), q(*at).mean(0).cpu().numpy(), -np.inf).argmax(1)
-        is_lost[chunk] = ~replace(q, support=narrower).allowed(*at)[range(len(best)), best]
+        mean = q(*at).mean(0).cpu().numpy()
+        before, after = (np.where(one.allowed(*at), mean, -np.inf).argmax(1) for one in both)
+        differs[chunk] = before != after
     groups = data.groups[rows]
-    return bool((np.bincount(groups, is_lost) > _NEGLIGIBLE_SHARE * np.bincount(groups)).any())
+    return bool((np.bincount(groups, differs) > _NEGLIGIBLE_SHARE * np.bincount(groups)).any())
 
 
 def is_clear(gains: Array, n_subjects: int) -> bool:

@@ -80,6 +80,10 @@ def test_deferring_never_means_never_to_start_a_treatment_that_helps(start, n, m
     marks = model.predict(table[(table.on == 0) & (table.t < 6)], marks=True)
     assert marks["deferred"].all()
     assert marks["action"].mean() > 0.8
+    # Q must be that of these labels, and not of the narrower policy that was tried before them.
+    first = table[table.t == 0]
+    free = nq.NFQI(nq.FactoredModel(), support=False, draws=8).fit(data)
+    assert model.posterior(first).mean[0, 0] == pytest.approx(free.posterior(first).mean[0, 0], abs=0.03)
 
 
 def test_deferring_keeps_to_the_commonest_action_where_that_is_no_worse(monkeypatch):
